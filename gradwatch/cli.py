@@ -1,0 +1,22 @@
+"""The command line. Each command is a module with `add_parser(commands)`, which sets `handle`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from gradwatch.commands import demo, explain, grafana, init, report, run
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gradwatch", description="Name the cause of leaks and pruning desyncs in PyTorch training."
+    )
+    parser.add_argument("--version", action="version", version=f"gradwatch {version('gradwatch')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (demo, run, report, explain, init, grafana):
+        command.add_parser(commands)
+    options = parser.parse_args(argv)
+    status: int = options.handle(options)
+    return status

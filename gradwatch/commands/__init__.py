@@ -1,0 +1,1 @@
+"""The subcommands of `gradwatch`. None imports torch until it runs."""

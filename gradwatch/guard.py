@@ -1,0 +1,66 @@
+"""Keeps the agent's own errors away from the training loop."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+log = logging.getLogger("gradwatch")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A part that fails this often in a row only costs time.
+_FAILURES_BEFORE_OFF = 8
+
+
+class Guard:
+    """Counts errors, logs each part's first, and knows which probes can see."""
+
+    def __init__(self) -> None:
+        self.errors = 0
+        self.probes: dict[str, bool] = {}
+        self._failures: dict[str, int] = {}
+        self._said: set[str] = set()
+
+    def run(self, part: str, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """Returns what `work` returns, or None if it fails or its part has been given up."""
+        failures = self._failures.get(part, 0)
+        if failures >= _FAILURES_BEFORE_OFF:
+            return None
+        try:
+            result = work(*args, **kwargs)
+        except Exception as error:
+            self._failures[part] = failures + 1
+            if failures + 1 == _FAILURES_BEFORE_OFF:
+                self.off(part, "it keeps failing")
+            self.failed(part, error)
+            return None
+        if failures:
+            self._failures[part] = 0
+        return result
+
+    def failed(self, part: str, error: Exception) -> None:
+        self.errors += 1
+        if os.environ.get("GRADWATCH_RAISE_INTERNAL") == "1":
+            raise error
+        # Text only: a log record that kept the exception would keep the user's frames and tensors.
+        self.say_once(
+            f"error {part}",
+            f"internal error in {part} ({type(error).__name__}: {error}); "
+            "training is unaffected, and further errors there are only counted",
+        )
+
+    def up(self, probe: str) -> None:
+        self.probes[probe] = True
+
+    def off(self, probe: str, reason: str) -> None:
+        self.probes[probe] = False
+        self.say_once(f"off {probe}", f"the {probe} probe is off: {reason}")
+
+    def say_once(self, key: str, message: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            log.warning("gradwatch: %s", message)

@@ -1,0 +1,1 @@
+"""Probes read torch and the machine, and return plain data."""

@@ -1,0 +1,264 @@
+"""The plain, frozen data through which probes, detectors and sinks meet.
+
+Nothing here refers to a tensor, so any thread may read it. Unknown is None, never 0.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+Shape = tuple[int, ...]
+RunState = Literal["running", "finished", "failed"]
+
+
+def at_least(severity: Severity, threshold: Severity) -> bool:
+    return SEVERITIES.index(severity) >= SEVERITIES.index(threshold)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One diagnosed cause. `str(finding)` is the whole diagnosis."""
+
+    kind: str
+    severity: Severity
+    subject: str
+    message: str
+    fix: str
+    location: str | None = None
+    step: int = 0
+    resolved_step: int | None = None
+    notes: tuple[str, ...] = ()
+    function: str | None = None
+    source: str | None = None
+    # Unique in its watch, and kept when the finding is named, escalated or resolved.
+    number: int = 0
+
+    def __str__(self) -> str:
+        lines = [f"gradwatch {self.severity}[{self.kind}] step {self.step}: {self.message}"]
+        if self.location:
+            lines.append(f"  --> {self.location}" + (f" in {self.function}" if self.function else ""))
+            if self.source:
+                lines.append(f"{self.location.rpartition(':')[2]:>5} |     {self.source}")
+        lines += [f"  note: {note}" for note in self.notes]
+        lines.append(f"  help: {self.fix}")
+        return "\n".join(lines)
+
+
+class FindingError(RuntimeError):
+    """Raised in the training loop when a finding reaches the `raise_on` severity."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A kind of finding, with the text that `gradwatch explain` and the docs show."""
+
+    kind: str
+    family: Literal["leak", "desync", "memory", "notice"]
+    summary: str
+    meaning: str
+    harm: str
+    before: str
+    after: str
+    false_alarms: str
+
+    def finding(
+        self,
+        severity: Severity,
+        subject: str,
+        message: str,
+        *,
+        fix: str,
+        site: Site | None = None,
+        notes: tuple[str, ...] | list[str] = (),
+    ) -> Finding:
+        """The ledger stamps the step and the number."""
+        return Finding(
+            self.kind,
+            severity,
+            subject,
+            message,
+            fix,
+            location=str(site) if site else None,
+            notes=tuple(notes),
+            function=site.function if site else None,
+            source=site.source if site else None,
+        )
+
+
+@dataclass(frozen=True)
+class ShapeChange:
+    """A parameter or buffer that differs from the last look at the model."""
+
+    name: str
+    change: Literal["resized", "replaced", "added", "removed"]
+    old_shape: Shape | None
+    new_shape: Shape | None
+    is_buffer: bool = False
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """The CUDA allocator's statistics for one device."""
+
+    device: str
+    allocated_bytes: int
+    reserved_bytes: int
+    active_bytes: int | None = None
+    requested_bytes: int | None = None
+    inactive_split_bytes: int | None = None
+    peak_bytes: int | None = None
+    segments: int | None = None
+    retries: int | None = None
+    ooms: int | None = None
+    limit_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """`used_bytes` is the process and its workers together, with shared pages counted once."""
+
+    used_bytes: int
+    process_bytes: int
+    worker_bytes: int | None = None
+    workers: int | None = None
+    limit_bytes: int | None = None
+    limit_source: str | None = None
+
+
+MemoryCategory = Literal["parameters", "gradients", "optimizer", "buffers", "activations", "retained", "other"]
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    device: str
+    category: MemoryCategory
+    bytes: int
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    """What NVML last said of one device. `utilization` runs from 0 to 1; `time` is Unix time."""
+
+    device: str
+    time: float
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    process_bytes: int | None = None
+    utilization: float | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """When a device ("cpu" for the host) runs out at the present rate."""
+
+    device: str
+    bytes_per_step: float
+    steps_left: float
+    seconds_left: float
+    limit_bytes: int
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One optimizer step. The fields from `graph_nodes` on are None unless the step was sampled."""
+
+    step: int
+    time: float
+    seconds: float
+    nodes_built: int | None
+    retained_graphs: int | None
+    shape_changes: tuple[ShapeChange, ...] = ()
+    devices: tuple[DeviceMemory, ...] = ()
+    pinned_bytes: int | None = None
+    graph_nodes: int | None = None
+    saved_tensors: int | None = None
+    saved_bytes: int | None = None
+    retained_tensors: int | None = None
+    retained_bytes: int | None = None
+    parameters: int | None = None
+    # The share of trainable elements that an optimizer covers, from 0 to 1.
+    optimizer_coverage: float | None = None
+    sparsity: float | None = None
+    host: HostMemory | None = None
+    memory: tuple[MemoryUse, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which watch this is. `model` is unique among the watches of one process."""
+
+    run: str
+    rank: int
+    world_size: int
+    model: str
+    started: float
+
+
+@dataclass(frozen=True)
+class Status:
+    """A watch as it stands now, also between steps: validation and crashes close no step."""
+
+    identity: Identity
+    state: RunState = "running"
+    steps: int = 0
+    step_seconds_total: float = 0.0
+    # The last step, with each sampled field filled in from the last step that had it.
+    current: StepRecord | None = None
+    retained_graphs: int | None = None
+    parameters: int | None = None
+    shape_changes_total: int = 0
+    # A checksum of parameter names and shapes; None unless the ranks are DDP replicas, which must agree.
+    shape_digest: int | None = None
+    findings: tuple[Finding, ...] = ()
+    probes: tuple[tuple[str, bool], ...] = ()
+    overhead_seconds: float = 0.0
+    errors: int = 0
+    # Unix time of the last forward, backward or step.
+    last_activity: float | None = None
+    gpus: tuple[GpuReading, ...] = ()
+    forecasts: tuple[Forecast, ...] = ()
+
+
+class Source(Protocol):
+    """What a sink may read, from any thread."""
+
+    def status(self) -> Status: ...
+
+    def recent(self) -> tuple[StepRecord, ...]:
+        """The last 1,024 steps."""
+
+    def timeline(self) -> tuple[StepRecord, ...]:
+        """The whole run in at most 1,024 evenly spaced steps, with sampled fields filled in."""
+
+    def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
+        """The last 1,024 shape changes with their steps, those of an unfinished step included."""
+
+
+class Sink(Protocol):
+    def emit(self, finding: Finding) -> None:
+        """A finding opened, was named, changed severity or resolved. Runs on the training thread: never block."""
+
+    def close(self) -> None:
+        """The watch ended, by detach() or at exit, and its status says how. Any wait is bounded."""

@@ -1,0 +1,29 @@
+"""How sizes, counts and lists of names are written in diagnoses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def size(byte_count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(byte_count) < 1024:
+            return f"{byte_count:.0f} {unit}" if unit == "B" or abs(byte_count) >= 100 else f"{byte_count:.1f} {unit}"
+        byte_count /= 1024
+    return f"{byte_count:.1f} TiB"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}" + ("" if round(number) == 1 else "s")
+
+
+def names(items: Sequence[str], most: int = 6) -> str:
+    """`a`, `b` and `c`; past `most`, the rest are counted."""
+    quoted = [f"`{item}`" for item in items[:most]]
+    if len(items) > most:
+        quoted.append(f"{len(items) - most} more")
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+
+
+def agree(items: Sequence[object], one: str, many: str) -> str:
+    return one if len(items) == 1 else many

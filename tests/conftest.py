@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+# Before any test imports gradwatch, and inherited by subprocesses.
+os.environ["GRADWATCH_RAISE_INTERNAL"] = "1"
+os.environ["GRADWATCH_METRICS_PORT"] = "0"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """A warning starts a run log in the working directory."""
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,37 @@
+"""Helpers shared by the tests."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def program(name):
+    """The path of a program. A missing one skips the test, but fails it in CI."""
+    path = shutil.which(name)
+    if path is None:
+        if os.environ.get("CI") == "true":
+            pytest.fail(f"{name} is not installed")
+        pytest.skip(f"needs {name} on PATH")
+    return path
+
+
+def shared(relative):
+    """A path under ../shared, whose absence skips the test."""
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{relative}")
+    return path
+
+
+def wait_for(condition, seconds=60):
+    """Polls until `condition()` is truthy, and returns its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return value
