@@ -1,0 +1,1 @@
+"""Shows a run, live or from its log. Nothing here imports torch."""

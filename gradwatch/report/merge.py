@@ -1,0 +1,94 @@
+"""Sorts logs into jobs, and merges what the ranks of one job found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from gradwatch.records import SEVERITIES, Finding, ShapeChange, Status
+from gradwatch.report.recording import Recording
+
+# Ranks of one job overlap in time, give or take their hosts' clocks.
+_CLOCK_SKEW_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class MergedFinding:
+    """`finding` is the worst and then earliest rank's; it is open if any rank's is."""
+
+    finding: Finding
+    model: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MergedChange:
+    step: int
+    change: ShapeChange
+    model: str
+    ranks: tuple[int, ...]
+
+
+def jobs(recordings: Iterable[Recording]) -> list[list[Recording]]:
+    """Oldest first. A job that was run again under the same name is another job."""
+    found: list[list[Recording]] = []
+    for recording in sorted(recordings, key=lambda recording: recording.status.identity.started):
+        run = recording.status.identity.run
+        job = next((job for job in reversed(found) if job[0].status.identity.run == run), None)
+        if job is not None and _belongs(recording, job):
+            job.append(recording)
+        else:
+            found.append([recording])
+    return [sorted(job, key=lambda recording: recording.status.identity.rank) for job in found]
+
+
+def _belongs(recording: Recording, job: Sequence[Recording]) -> bool:
+    identity = recording.status.identity
+    same_rank = [other for other in job if other.status.identity.rank == identity.rank]
+    if same_rank:
+        return any((other.host, other.pid) == (recording.host, recording.pid) for other in same_rank)
+    return identity.started <= max(other.updated for other in job) + _CLOCK_SKEW_SECONDS
+
+
+def merge_findings(statuses: Iterable[Status]) -> list[MergedFinding]:
+    """Open before resolved, then the most severe, then the earliest."""
+    groups: dict[object, list[tuple[Finding, Status]]] = {}
+    for status in statuses:
+        seen: Counter[object] = Counter()
+        # Newest first, so that where a cause came and went several times, the open episodes line up.
+        for finding in reversed(status.findings):
+            cause = (status.identity.model, finding.kind, finding.subject, finding.location)
+            seen[cause] += 1
+            groups.setdefault((cause, seen[cause]), []).append((finding, status))
+    merged = []
+    for group in groups.values():
+        finding, status = min(group, key=lambda pair: _urgency(pair[0]))
+        alike = [other for each, other in group if (each.resolved_step is None) == (finding.resolved_step is None)]
+        merged.append(MergedFinding(finding, status.identity.model, _ranks(alike)))
+    return sorted(merged, key=lambda item: (*_urgency(item.finding), item.finding.number))
+
+
+def merge_changes(recordings: Iterable[Recording]) -> list[MergedChange]:
+    groups: dict[tuple[int, ShapeChange, str], list[Status]] = {}
+    for recording in recordings:
+        for step, change in recording.changes:
+            groups.setdefault((step, change, recording.status.identity.model), []).append(recording.status)
+    merged = [MergedChange(*key, _ranks(statuses)) for key, statuses in groups.items()]
+    return sorted(merged, key=lambda item: item.step)
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 7`."""
+    starts = [rank for rank in ranks if rank - 1 not in ranks]
+    ends = [rank for rank in ranks if rank + 1 not in ranks]
+    spans = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(spans)
+
+
+def _urgency(finding: Finding) -> tuple[bool, int, int]:
+    return finding.resolved_step is not None, -SEVERITIES.index(finding.severity), finding.step
+
+
+def _ranks(statuses: Iterable[Status]) -> tuple[int, ...]:
+    return tuple(sorted({status.identity.rank for status in statuses}))

@@ -1,0 +1,87 @@
+"""The one view behind the live page and the saved report: its data, and the HTML that carries it."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from gradwatch.records import StepRecord
+from gradwatch.report import summary
+from gradwatch.report.merge import merge_findings
+from gradwatch.report.recording import Recording
+
+_MOST_POINTS = 2048
+_PLAIN_COLUMNS = ("seconds", "retained_graphs", "nodes_built", "graph_nodes", "parameters")
+
+
+def view(recordings: Sequence[Recording], live: bool) -> str:
+    """JSON that is safe inside a script element."""
+    data: dict[str, Any] = {"live": live, "run": None, "watches": [], "findings": [], "shape_changes": []}
+    if recordings:
+        statuses = [recording.status for recording in recordings]
+        data.update(summary.as_data(recordings))
+        data["verdict"] = summary.verdict([item.finding for item in merge_findings(statuses)])
+        data["caveats"] = summary.caveats(statuses, whole_job=not live)
+        for watch, recording in zip(data["watches"], recordings, strict=True):
+            watch["columns"] = _columns(recording)
+            watch["marks"] = _marks(recording)
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def render(recordings: Sequence[Recording], live: bool = False) -> str:
+    before, after = _shell()
+    return before + view(recordings, live) + after
+
+
+def _columns(recording: Recording) -> dict[str, list[float | None]]:
+    """One list for each series that was ever known. Memory series are named `what device`."""
+    stride = math.ceil(len(recording.steps) / _MOST_POINTS) or 1
+    # Counted from the end, so that the last step is always there.
+    rows = [_row(record) for record in recording.steps[::-stride][::-1]]
+    status = recording.status
+    if rows and any(rows[-1].get(name) != getattr(status, name) for name in ("retained_graphs", "parameters")):
+        # Validation and crashes close no step, and what they leave behind is often the point.
+        rows.append({"step": status.steps + 1, "retained_graphs": status.retained_graphs})
+        rows[-1]["parameters"] = status.parameters
+    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _row(record: StepRecord) -> dict[str, float | None]:
+    row: dict[str, float | None] = {name: getattr(record, name) for name in ("step", *_PLAIN_COLUMNS)}
+    row["seconds"] = round(record.seconds, 7)
+    for use in record.memory or ():
+        row[f"{use.category} {use.device}"] = use.bytes
+    for device in record.devices:
+        row[f"allocated {device.device}"] = device.allocated_bytes
+        row[f"reserved {device.device}"] = device.reserved_bytes
+    if record.host:
+        row["host"] = record.host.used_bytes
+        row["workers"] = record.host.worker_bytes or None
+    return row
+
+
+def _marks(recording: Recording) -> list[tuple[int, str, str]]:
+    """(step, severity or "change", label)"""
+    changes = [(step, "change", "shape change") for step in sorted({step for step, _ in recording.changes})]
+    return [*changes, *((each.step, each.severity, each.kind) for each in recording.status.findings)]
+
+
+@functools.cache
+def _shell() -> tuple[str, str]:
+    def static(name: str) -> str:
+        return (resources.files(__package__) / "static" / name).read_text(encoding="utf-8")
+
+    script = f"/*\n{static('uPlot.LICENSE')}\n*/\n"
+    script += "\n".join(map(static, ("uPlot.iife.min.js", "format.js", "charts.js", "page.js")))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    html = static("page.html").replace("{{digest}}", digest)
+    html = html.replace("{{style}}", static("uPlot.min.css") + static("page.css"))
+    before, after = html.split("{{data}}")
+    return before, after.replace("{{script}}", script)

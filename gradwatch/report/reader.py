@@ -1,0 +1,183 @@
+"""Reads run logs. Whatever is intact is kept, and whatever is not is named."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradwatch.records import Finding, Identity, ShapeChange, Status, StepRecord
+from gradwatch.report.logformat import FORMAT, VERSION, decode
+from gradwatch.report.recording import Recording
+from gradwatch.wording import count
+
+_SIGNATURES = {
+    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
+    b"PK\x03\x04": "it is a zip archive, such as a torch checkpoint",
+    b"<": "it is HTML or XML",
+}
+# A header is short. Reading no further keeps a checkpoint given by mistake out of memory.
+_HEADER_BYTES = 2**16
+
+
+class LogError(ValueError):
+    """The message names the file and the cause."""
+
+
+@dataclass(frozen=True)
+class _Process:
+    host: str | None = None
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class _Stamp:
+    time: float
+
+
+@dataclass(frozen=True)
+class _Step:
+    step: int
+
+
+def read_logs(paths: Iterable[Path], problems: list[str]) -> list[Recording]:
+    """Reads files, and the .jsonl files in or under folders. What had to be skipped is added to `problems`."""
+    recordings: dict[Path, Recording] = {}
+    for path in paths:
+        if not path.is_dir():
+            recordings[path.resolve()] = read_log(path, problems)
+            continue
+        # Names that start with a dot are the litter of editors and of macOS archives.
+        files = sorted(file for file in path.rglob("*.jsonl") if not file.name.startswith("."))
+        if not files:
+            raise LogError(f"{path} holds no run log (*.jsonl). A healthy run writes one only if log_dir is set")
+        refusals = []
+        for file in files:
+            try:
+                recordings[file.resolve()] = read_log(file, problems)
+            except LogError as error:
+                refusals.append(str(error))
+        if len(refusals) == len(files):
+            raise LogError("\n".join(refusals))
+        problems += [f"skipped: {refusal}" for refusal in refusals]
+    return list(recordings.values())
+
+
+def read_log(path: Path, problems: list[str]) -> Recording:
+    try:
+        with path.open("rb") as file:
+            start = file.read(_HEADER_BYTES)
+            encoding = _encoding(start)
+            header = _header(path, start, encoding)
+            text = (start + file.read()).decode(encoding, errors="replace")
+    except OSError as error:
+        raise LogError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        history = _History(decode(Identity, header), decode(_Process, header))
+    except ValueError as error:
+        raise LogError(f"{path} has a damaged header: {error}") from None
+
+    lines = [(number, line) for number, line in enumerate(_split(text), 1) if line]
+    damage = []
+    for number, line in lines[1:]:
+        try:
+            data = _parse(line)
+            if data is None:
+                # A killed writer leaves half of its last line.
+                if number == lines[-1][0]:
+                    break
+                raise ValueError("it is not a JSON object")
+            if data.get("type") == "header" and data != header:
+                raise LogError(f"{path} holds several logs, the second from line {number}; keep each in its own file")
+            history.add(data)
+        except LogError:
+            raise
+        except ValueError as error:
+            damage.append(f"line {number}: {error}")
+    if damage:
+        problems.append(f"{path}: skipped {count(len(damage), 'damaged line')} ({damage[0]})")
+    return history.recording(path)
+
+
+def _encoding(start: bytes) -> str:
+    # PowerShell's `>` writes UTF-16.
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def _split(text: str) -> list[str]:
+    """Not `splitlines`, which also splits at characters that JSON allows inside strings."""
+    return [line.strip(" \t\0\x1a\ufeff") for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        data = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return data if isinstance(data, dict) else None
+
+
+def _header(path: Path, start: bytes, encoding: str) -> dict[str, Any]:
+    text = start.decode(encoding, errors="replace")
+    first = next(filter(None, _split(text)), None)
+    if first is None:
+        raise LogError(f"{path} is empty")
+    header = _parse(first)
+    if header is None or header.get("format") != FORMAT:
+        cause = next((cause for magic, cause in _SIGNATURES.items() if start.startswith(magic)), None)
+        if cause is None and f'"{FORMAT}"' in text:
+            cause = "its first line is not the whole header; a log has one JSON object on each line, the header first"
+        raise LogError(f"{path} is not a gradwatch run log: {cause or 'it does not start with a gradwatch header'}")
+    version = header.get("version")
+    if isinstance(version, (int, float)) and version > VERSION:
+        raise LogError(
+            f"{path} has log format {version}, newer than this gradwatch reads (up to {VERSION}); upgrade gradwatch"
+        )
+    if version != VERSION:
+        raise LogError(f"{path} has a damaged header: `version` must be {VERSION}, not {json.dumps(version)}")
+    return header
+
+
+class _History:
+    """A later line about the same step or finding replaces the earlier one."""
+
+    def __init__(self, identity: Identity, process: _Process) -> None:
+        self._status = Status(identity)
+        self._identity = dataclasses.asdict(identity)
+        self._process = process
+        self._updated = identity.started
+        self._steps: dict[int, StepRecord] = {}
+        self._findings: dict[int, Finding] = {}
+        self._changes: dict[tuple[int, ShapeChange], None] = {}
+
+    def add(self, data: dict[str, Any]) -> None:
+        match data.get("type"):
+            case "step":
+                record = decode(StepRecord, data)
+                self._steps[record.step] = record
+                self._updated = max(self._updated, record.time)
+            case "finding":
+                finding = decode(Finding, data)
+                self._findings[finding.number] = finding
+            case "change":
+                self._changes[decode(_Step, data).step, decode(ShapeChange, data)] = None
+            case "status":
+                self._updated = max(self._updated, decode(_Stamp, data).time)
+                self._status = decode(Status, {**data, "identity": self._identity})
+            case None:
+                raise ValueError("`type` is missing")
+
+    def recording(self, path: Path) -> Recording:
+        steps = tuple(self._steps[number] for number in sorted(self._steps))
+        status = dataclasses.replace(
+            self._status,
+            steps=max(self._status.steps, steps[-1].step if steps else 0),
+            current=steps[-1] if steps else None,
+            findings=tuple(self._findings[number] for number in sorted(self._findings)),
+        )
+        changes = tuple(sorted(self._changes, key=lambda change: change[0]))
+        return Recording(status, steps, changes, self._updated, self._process.host, self._process.pid, path)

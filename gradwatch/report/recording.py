@@ -1,0 +1,28 @@
+"""One watch's history, whether it was read from a log or from the running watch."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradwatch.records import ShapeChange, Source, Status, StepRecord
+
+
+@dataclass(frozen=True)
+class Recording:
+    status: Status
+    steps: tuple[StepRecord, ...]
+    changes: tuple[tuple[int, ShapeChange], ...]
+    # Unix time of the last sign of life.
+    updated: float
+    host: str | None = None
+    pid: int | None = None
+    path: Path | None = None
+
+
+def record(source: Source) -> Recording:
+    status = source.status()
+    # Later entries win: the timeline and `current` have their sampled fields filled in.
+    steps = {step.step: step for step in (*source.recent(), *source.timeline(), status.current) if step}
+    return Recording(status, tuple(steps[number] for number in sorted(steps)), source.changes(), time.time())

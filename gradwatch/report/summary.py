@@ -1,0 +1,157 @@
+"""A job in a few lines of text, and as the data that `gradwatch report --json` prints."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from gradwatch.records import SEVERITIES, Finding, Shape, Status
+from gradwatch.report.logformat import encode
+from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, rank_list
+from gradwatch.report.recording import Recording
+from gradwatch.wording import count, size
+
+_CHANGES_SHOWN = 10
+_STATES = {"running": "still running or killed", "finished": "finished", "failed": "failed"}
+
+
+def as_data(recordings: Sequence[Recording]) -> dict[str, Any]:
+    statuses = [recording.status for recording in recordings]
+    return {
+        "version": 1,
+        "run": statuses[0].identity.run,
+        "findings": [
+            {**dataclasses.asdict(item.finding), "model": item.model, "ranks": item.ranks}
+            for item in merge_findings(statuses)
+        ],
+        "shape_changes": [
+            {"step": item.step, **dataclasses.asdict(item.change), "model": item.model, "ranks": item.ranks}
+            for item in merge_changes(recordings)
+        ],
+        "watches": [_watch_data(recording) for recording in recordings],
+    }
+
+
+def _watch_data(recording: Recording) -> dict[str, Any]:
+    status = recording.status
+    return {
+        **dataclasses.asdict(status.identity),
+        "updated": recording.updated,
+        "host": recording.host,
+        "state": status.state,
+        "steps": status.steps,
+        "step_seconds_total": status.step_seconds_total,
+        "retained_graphs": status.retained_graphs,
+        "parameters": status.parameters,
+        "shape_changes_total": status.shape_changes_total,
+        "probes": dict(status.probes),
+        "overhead_seconds": status.overhead_seconds,
+        "errors": status.errors,
+        "forecasts": encode(status.forecasts),
+        "last_step": encode(status.current),
+    }
+
+
+def as_text(recordings: Sequence[Recording]) -> str:
+    statuses = [recording.status for recording in recordings]
+    findings = merge_findings(statuses)
+    several = any(status.identity.world_size > 1 or status.identity.rank for status in statuses)
+    lines = [f"run {statuses[0].identity.run}: {verdict([item.finding for item in findings])}"]
+    lines += [f"  {_watch_line(status, several)}" for status in statuses]
+    lines += [f"  note: {note}" for note in caveats(statuses)]
+    for item in findings:
+        if item.finding.resolved_step is None:
+            lines += ["", str(item.finding), *([f"  on {rank_list(item.ranks)}"] if several else [])]
+    if resolved := [item for item in findings if item.finding.resolved_step is not None]:
+        lines += ["", "resolved:", *(f"  {_brief(item, several)}" for item in resolved)]
+    if changes := merge_changes(recordings):
+        earlier = len(changes) - _CHANGES_SHOWN
+        lines += ["", "shape changes:" if earlier <= 0 else f"shape changes (after {earlier} earlier ones):"]
+        lines += [f"  {_change_line(item, several)}" for item in changes[-_CHANGES_SHOWN:]]
+    return _printable("\n".join(lines))
+
+
+def in_brief(statuses: Sequence[Status]) -> str:
+    """What `gradwatch run` ends with. Each diagnosis was printed whole when it was made."""
+    identity = statuses[0].identity
+    findings = merge_findings(statuses)
+    who = f"gradwatch, rank {identity.rank}" if identity.world_size > 1 else "gradwatch"
+    steps = count(max(status.steps for status in statuses), "step")
+    lines = [f"{who}: {steps} watched, {verdict([item.finding for item in findings])}"]
+    lines += [f"  {_brief(item, False)}" for item in findings if item.finding.severity != "info"]
+    lines += [f"  note: {note}" for note in _blind_spots(statuses)]
+    return _printable("\n".join(lines))
+
+
+def verdict(findings: Sequence[Finding]) -> str:
+    """`1 critical and 2 warning findings open, 1 resolved`."""
+    tally = Counter(finding.severity for finding in findings if finding.resolved_step is None)
+    parts = [f"{tally[severity]} {severity}" for severity in reversed(SEVERITIES) if tally[severity]]
+    resolved = len(findings) - tally.total()
+    if not parts:
+        return f"no open findings, {resolved} resolved" if resolved else "no findings"
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return f"{listed} finding{'s' * (tally.total() > 1)} open" + (f", {resolved} resolved" if resolved else "")
+
+
+def caveats(statuses: Sequence[Status], whole_job: bool = True) -> list[str]:
+    """What a reader must know before taking silence for health."""
+    notes = _blind_spots(statuses)
+    present = {status.identity.rank for status in statuses}
+    world_size = max(status.identity.world_size for status in statuses)
+    if whole_job and len(present) < world_size:
+        notes.append(
+            f"logs from {len(present)} of {world_size} ranks; without log_dir, a rank with no warning writes none"
+        )
+    return notes
+
+
+def _blind_spots(statuses: Sequence[Status]) -> list[str]:
+    notes = []
+    if off := sorted({probe for status in statuses for probe, up in status.probes if not up}):
+        notes.append(f"probes that could not see: {', '.join(off)}")
+    if errors := sum(status.errors for status in statuses):
+        notes.append(f"gradwatch had {count(errors, 'internal error')}, so findings may be missing")
+    return notes
+
+
+def _watch_line(status: Status, several: bool) -> str:
+    facts = [_STATES[status.state], count(status.steps, "step")]
+    if status.steps:
+        facts.append(f"{1000 * status.step_seconds_total / status.steps:,.1f} ms a step")
+    if status.parameters is not None:
+        facts.append(count(status.parameters, "parameter"))
+    if status.retained_graphs is not None:
+        facts.append(count(status.retained_graphs, "retained graph"))
+    if status.current:
+        facts += [f"{size(device.allocated_bytes)} on {device.device}" for device in status.current.devices]
+        if status.current.host:
+            facts.append(f"{size(status.current.host.used_bytes)} on the host")
+    return f"{f'rank {status.identity.rank}, ' if several else ''}{status.identity.model}: {', '.join(facts)}"
+
+
+def _brief(item: MergedFinding, several: bool) -> str:
+    finding = item.finding
+    text = f"{finding.severity}[{finding.kind}] {finding.subject}"
+    text += f" at {finding.location}" if finding.location else ""
+    text += f", step {finding.step}"
+    text += f", resolved at step {finding.resolved_step}" if finding.resolved_step is not None else ""
+    return text + (f", on {rank_list(item.ranks)}" if several else "")
+
+
+def _change_line(item: MergedChange, several: bool) -> str:
+    change = item.change
+    text = f"step {item.step}: {change.name} {change.change}, {_shape(change.old_shape)} -> {_shape(change.new_shape)}"
+    return text + (f", on {rank_list(item.ranks)}" if several else "")
+
+
+def _shape(shape: Shape | None) -> str:
+    return "none" if shape is None else str(shape)
+
+
+def _printable(text: str) -> str:
+    """A log may come from someone else, and must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

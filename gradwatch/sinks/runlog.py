@@ -1,0 +1,190 @@
+"""Keeps a watch's history on disk: always with `log_dir`, otherwise from the first warning on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import shlex
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+
+from gradwatch.config import Settings
+from gradwatch.guard import Guard
+from gradwatch.records import Finding, Identity, ShapeChange, Source, Status, StepRecord, at_least
+from gradwatch.report.logformat import FORMAT, VERSION, encode, line
+
+DEFAULT_FOLDER = "gradwatch-logs"
+# A file that has grown by this much is written afresh from the watch's own bounded history.
+GROWTH_BYTES = 4 * 2**20
+FLUSH_SECONDS = 2.0
+RETRY_SECONDS = 60.0
+# Exit must not hang on a dead network disk.
+CLOSE_SECONDS = 5.0
+
+
+class RunLog:
+    def __init__(self, source: Source, settings: Settings, guard: Guard) -> None:
+        self._source = source
+        self._guard = guard
+        self._pid = os.getpid()
+        self._folder = settings.log_dir or Path(DEFAULT_FOLDER)
+        # Fixed now, because the script may change its working directory, or may have deleted it.
+        with contextlib.suppress(OSError):
+            self._folder = self._folder.absolute()
+        self._pending: deque[Finding] = deque(maxlen=1024)
+        self._wake = threading.Event()
+        self._closing = False
+        self._thread: threading.Thread | None = None
+        if settings.log_dir:
+            self._start()
+
+    def emit(self, finding: Finding) -> None:
+        if self._closing or os.getpid() != self._pid:
+            return
+        if self._thread is None:
+            if not at_least(finding.severity, "warning"):
+                return
+            self._guard.say_once(
+                "run log",
+                f"keeping this run's history; open it with: gradwatch report {shlex.quote(str(self._folder))}",
+            )
+            self._start()
+        self._pending.append(finding)
+        self._wake.set()
+
+    def close(self) -> None:
+        if self._thread is None or self._closing or os.getpid() != self._pid:
+            return
+        self._closing = True
+        if self._thread.ident is None:
+            self._write_until_closed()
+        else:
+            self._wake.set()
+            self._thread.join(CLOSE_SECONDS)
+
+    def _start(self) -> None:
+        self._thread = threading.Thread(target=self._write_until_closed, name="gradwatch-runlog", daemon=True)
+        # Python 3.12 starts no thread during exit; close() then does the writing.
+        with contextlib.suppress(RuntimeError):
+            self._thread.start()
+
+    def _write_until_closed(self) -> None:
+        file = _File(self._source, self._folder)
+        pause, last = FLUSH_SECONDS, False
+        while not last:
+            if not self._closing:
+                self._wake.wait(pause)
+            self._wake.clear()
+            last = self._closing
+            written = self._guard.run("run log", self._flush, file, last)
+            pause = FLUSH_SECONDS if written else RETRY_SECONDS
+
+    def _flush(self, file: _File, last: bool) -> bool:
+        findings = [self._pending.popleft() for _ in range(len(self._pending))]
+        try:
+            file.update(findings, last)
+        except OSError as error:
+            self._guard.say_once(
+                "run log failed",
+                f"cannot write the run log in {self._folder} ({error.strerror or error}); training is unaffected. "
+                "Set log_dir or GRADWATCH_LOG_DIR to a folder that can be written",
+            )
+            return False
+        return True
+
+
+class _File:
+    """One log file. It is open only while being written, so a forked worker never holds it."""
+
+    def __init__(self, source: Source, folder: Path) -> None:
+        self._source = source
+        self._folder = folder
+        self._path: Path | None = None
+        # None while the file cannot be appended to: it is new, or a write failed half way.
+        self._room: int | None = None
+        self._steps: set[int] = set()
+        self._changes: set[tuple[int, ShapeChange]] = set()
+
+    def update(self, findings: list[Finding], last: bool) -> None:
+        status = self._source.status()
+        room, self._room = self._room, None
+        if self._path is None:
+            # The findings go first and alone: the process may be about to die.
+            self._path = self._folder / _file_name(status.identity)
+            self._replace(self._path, self._opening(status, findings))
+            _append(self._path, self._history(status, True))
+        elif room is None or room <= 0 or not self._path.exists():
+            self._replace(self._path, self._opening(status, findings) + self._history(status, True, afresh=True))
+        else:
+            news = _finding_lines([*findings, *(status.findings if last else ())])
+            _append(self._path, news)
+            history = self._history(status, last) + _status_line(status)
+            _append(self._path, history)
+            self._room = room - len(news) - len(history)
+            return
+        self._room = GROWTH_BYTES
+
+    def _opening(self, status: Status, findings: list[Finding]) -> bytes:
+        header = {"format": FORMAT, "version": VERSION, **encode(status.identity)}
+        header.update(host=socket.gethostname(), pid=os.getpid())
+        return line("header", header) + _finding_lines([*findings, *status.findings]) + _status_line(status)
+
+    def _history(self, status: Status, with_recent: bool, afresh: bool = False) -> bytes:
+        """The steps and shape changes that the file lacks."""
+        if afresh:
+            self._steps, self._changes = set(), set()
+        records: list[StepRecord] = [*(self._source.recent() if with_recent else ()), *self._source.timeline()]
+        if status.current:
+            records.append(status.current)
+        steps = {record.step: record for record in records if record.step not in self._steps}
+        self._steps.update(steps)
+        changes = self._source.changes()
+        lines = [
+            line("change", {"step": step, **encode(change)})
+            for step, change in changes
+            if (step, change) not in self._changes
+        ]
+        self._changes = set(changes)
+        lines += [line("step", encode(dataclasses.replace(steps[step], shape_changes=()))) for step in sorted(steps)]
+        return b"".join(lines)
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".tmp")
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise
+
+
+def _append(path: Path, content: bytes) -> None:
+    if content:
+        with path.open("ab") as file:
+            file.write(content)
+
+
+def _finding_lines(findings: Iterable[Finding]) -> bytes:
+    latest = {finding.number: finding for finding in findings}
+    return b"".join(line("finding", encode(finding)) for finding in latest.values())
+
+
+def _status_line(status: Status) -> bytes:
+    fields = encode(dataclasses.replace(status, current=None, findings=()))
+    del fields["identity"]
+    return line("status", {"time": time.time(), **fields})
+
+
+def _file_name(identity: Identity) -> str:
+    run = re.sub(r"[^A-Za-z0-9_.-]+", "_", identity.run).strip("._-")[:80] or "run"
+    started = time.strftime("%Y%m%d-%H%M%S", time.gmtime(identity.started))
+    # The random part keeps apart the watches of one process, and jobs that share a name and a folder.
+    return f"{run}-{started}-rank{identity.rank}-{os.urandom(3).hex()}.jsonl"
