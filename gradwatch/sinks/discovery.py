@@ -1,0 +1,75 @@
+"""Keeps this process's entry in a folder that Prometheus reads with file_sd."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gradwatch.guard import Guard
+
+REFRESH_SECONDS = 300.0
+# A killed job cannot remove its entry, so the living remove those that nobody has refreshed for this long.
+ABANDONED_SECONDS = 3600.0
+
+
+class Announcement:
+    """Has its own thread, because the folder is often on a network file system, which can hang."""
+
+    def __init__(self, folder: Path, target: str, guard: Guard) -> None:
+        self._path = folder / f"gradwatch-{socket.gethostname()}-{target.rpartition(':')[2]}.json"
+        # No labels: each series carries its run and rank, which a target label would rename to exported_run.
+        self._text = json.dumps([{"targets": [target], "labels": {}}]) + "\n"
+        self._guard = guard
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep, name="gradwatch-discovery", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=2)
+
+    def _keep(self) -> None:
+        draft = self._path.with_suffix(".tmp")
+        while True:
+            try:
+                self._write(draft)
+                self._remove_abandoned()
+            except OSError as error:
+                self._guard.say_once(
+                    "discovery",
+                    f"cannot write to the discovery folder {self._path.parent} ({error.strerror}); "
+                    "Prometheus will not find this job there",
+                )
+            if self._closed.wait(REFRESH_SECONDS):
+                break
+        for path in (self._path, draft):
+            with suppress(OSError):
+                path.unlink()
+
+    def _write(self, draft: Path) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(self._text, encoding="utf-8")
+        # Prometheus runs as another user, whatever this one's umask. Some file systems have no modes.
+        with suppress(OSError):
+            draft.chmod(0o644)
+        os.replace(draft, self._path)
+
+    def _remove_abandoned(self) -> None:
+        # By the file server's clock as well as ours, since either may be wrong.
+        now = min(time.time(), self._path.stat().st_mtime)
+        for entry in self._path.parent.glob("gradwatch-*-[0-9]*.json"):
+            with suppress(OSError):
+                if now - entry.stat().st_mtime > ABANDONED_SECONDS and self._is_entry(entry):
+                    entry.unlink()
+
+    @staticmethod
+    def _is_entry(path: Path) -> bool:
+        """A file that someone wrote by hand may have a name like ours, but hardly our layout."""
+        text = path.read_bytes()
+        return text.startswith(b'[{"targets": ["') and text.rstrip().endswith(b'"], "labels": {}}]')

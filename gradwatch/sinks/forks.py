@@ -1,0 +1,65 @@
+"""Keeps forked children, such as DataLoader workers, clear of what our threads have in hand."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
+from typing import TypeVar
+
+S = TypeVar("S", bound=socket.socket)
+
+_LONGEST_DELAY_SECONDS = 1.0
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_no_fork = threading.RLock()
+
+
+def private_socket(create: Callable[[], S]) -> S:
+    """Makes a socket that no child keeps. A child's copy of a listener would hold the port and hang scrapes."""
+    with _no_fork:
+        created = create()
+        _sockets.add(created)
+        return created
+
+
+def private_pair() -> tuple[socket.socket, socket.socket]:
+    with _no_fork:
+        pair = socket.socketpair()
+        _sockets.update(pair)
+        return pair
+
+
+def load(module: str) -> ModuleType:
+    """Imports on one of our threads. A child forked halfway through would block on that module for ever."""
+    with _no_fork:
+        return import_module(module)
+
+
+def _before_fork() -> None:
+    _no_fork.acquire(timeout=_LONGEST_DELAY_SECONDS)
+
+
+def _in_parent() -> None:
+    # Not held if the wait ran out.
+    with suppress(RuntimeError):
+        _no_fork.release()
+
+
+def _in_child() -> None:
+    global _no_fork
+    _no_fork = threading.RLock()
+    for inherited in list(_sockets):
+        # close() would do nothing while a file made from the socket is open.
+        with suppress(OSError):
+            os.close(inherited.detach())
+    _sockets.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,206 @@
+"""A read-only HTTP server on one thread.
+
+http.server gives each client a thread, so stalled clients pile up and 50 scrapers take the interpreter from
+training 50 times over. Here a client is a socket and a buffer, and both are bounded.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from gradwatch.sinks.forks import private_pair, private_socket
+
+MOST_CLIENTS = 64
+# Browsers send every cookie of localhost, whatever the port.
+LONGEST_REQUEST_BYTES = 32 * 1024
+CLIENT_SECONDS = 10.0
+
+_REQUEST_LINE = re.compile(r"([A-Z]+) (/[!-~]*) HTTP/1\.[01]")
+_END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
+# Not epoll: forked children would share its descriptor.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    # Names are in lower case.
+    headers: dict[str, str]
+    client: str
+
+
+@dataclass(frozen=True)
+class Response:
+    status: HTTPStatus
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[str, ...] = ()
+    on_sent: Callable[[], None] | None = None
+
+
+def refusal(status: HTTPStatus, reason: str, *headers: str) -> Response:
+    return Response(status, f"{reason}\n".encode(), headers=headers)
+
+
+@dataclass
+class _Client:
+    address: str
+    deadline: float
+    received: bytearray = field(default_factory=bytearray)
+    # None until the request is whole; empty once the answer has gone.
+    unsent: memoryview | None = None
+    on_sent: Callable[[], None] | None = None
+
+
+class Listener:
+    """Binds at once, or raises OSError. From start() on, `answer` runs on the listener's thread; it must not raise."""
+
+    def __init__(self, host: str, port: int, answer: Callable[[Request], Response]) -> None:
+        self._socket = _bind(host, port)
+        self.address: str = self._socket.getsockname()[0]
+        self.port: int = self._socket.getsockname()[1]
+        self._answer = answer
+        self._clients: dict[socket.socket, _Client] = {}
+        self._selector = _Selector()
+        self._stop_signal, self._stop_sender = private_pair()
+        self._thread = threading.Thread(target=self._serve, name="gradwatch-server", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._stop_sender.send(b"x")
+        self._stop_sender.close()
+        # The garbage collector can end a watch from any thread, this one included.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=2)
+
+    def _serve(self) -> None:
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._selector.register(self._stop_signal, selectors.EVENT_READ)
+        try:
+            while True:
+                ready = [key.fileobj for key, _ in self._selector.select(1.0 if self._clients else None)]
+                if self._stop_signal in ready:
+                    return
+                for connection, client in list(self._clients.items()):
+                    if connection in ready:
+                        self._advance(connection, client)
+                    if connection in self._clients and time.monotonic() > client.deadline:
+                        self._drop(connection)
+                if self._socket in ready:
+                    self._accept()
+        finally:
+            for connection in (*self._clients, self._socket, self._stop_signal):
+                connection.close()
+
+    def _accept(self) -> None:
+        try:
+            connection = private_socket(lambda: self._socket.accept()[0])
+        except OSError:
+            # Out of descriptors, the listener stays readable: do not spin on it.
+            time.sleep(0.05)
+            return
+        try:
+            connection.setblocking(False)
+            address = connection.getpeername()[0]
+        except OSError:
+            connection.close()
+            return
+        if len(self._clients) >= MOST_CLIENTS:
+            # The oldest goes, so that stalled clients cannot lock a scraper out.
+            self._drop(next(iter(self._clients)))
+        self._clients[connection] = _Client(address, time.monotonic() + CLIENT_SECONDS)
+        self._selector.register(connection, selectors.EVENT_READ)
+
+    def _advance(self, connection: socket.socket, client: _Client) -> None:
+        try:
+            if not client.unsent:
+                self._receive(connection, client)
+            if client.unsent:
+                self._send(connection, client, client.unsent)
+        except BlockingIOError:
+            pass
+        except (OSError, EOFError):
+            self._drop(connection)
+
+    def _receive(self, connection: socket.socket, client: _Client) -> None:
+        data = connection.recv(LONGEST_REQUEST_BYTES)
+        if not data:
+            raise EOFError
+        if client.unsent is not None:
+            # Read and dropped, because closing on unread input resets the connection and loses the answer.
+            return
+        client.received += data
+        if end := _END_OF_HEAD.search(client.received, 0, LONGEST_REQUEST_BYTES):
+            response = self._respond(client.received[: end.start()].decode("latin-1"), client.address)
+        elif len(client.received) >= LONGEST_REQUEST_BYTES:
+            response = refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "the request is too long")
+        else:
+            return
+        body = b"" if client.received.startswith(b"HEAD ") else response.body
+        client.unsent, client.on_sent = memoryview(_head(response) + body), response.on_sent
+        self._selector.modify(connection, selectors.EVENT_WRITE)
+
+    def _respond(self, head: str, address: str) -> Response:
+        first, *lines = re.split(r"\r?\n", head)
+        match = _REQUEST_LINE.fullmatch(first)
+        if not match or not all(":" in line for line in lines):
+            return refusal(HTTPStatus.BAD_REQUEST, "this is not an HTTP/1 request")
+        if match[1] not in ("GET", "HEAD"):
+            return refusal(HTTPStatus.METHOD_NOT_ALLOWED, "this server is read-only", "Allow: GET, HEAD")
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        return self._answer(Request(match[2], headers, address))
+
+    def _send(self, connection: socket.socket, client: _Client, unsent: memoryview) -> None:
+        # A script may have put SIGPIPE back to its default, which kills the process.
+        sent = connection.send(unsent, getattr(socket, "MSG_NOSIGNAL", 0))
+        client.unsent = unsent[sent:] or memoryview(b"")
+        if not client.unsent:
+            connection.shutdown(socket.SHUT_WR)
+            self._selector.modify(connection, selectors.EVENT_READ)
+            if client.on_sent:
+                client.on_sent()
+
+    def _drop(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        del self._clients[connection]
+        connection.close()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listening = private_socket(lambda: socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+    try:
+        if os.name == "posix":
+            # Lets a restarted job have its port back at once. On Windows it would take a port that is in use.
+            listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listening.bind((host, port))
+        listening.listen(128)
+        listening.setblocking(False)
+    except BaseException:
+        listening.close()
+        raise
+    return listening
+
+
+def _head(response: Response) -> bytes:
+    lines = (
+        f"HTTP/1.1 {response.status.value} {response.status.phrase}",
+        f"Content-Type: {response.content_type}",
+        f"Content-Length: {len(response.body)}",
+        "Cache-Control: no-store",
+        "X-Content-Type-Options: nosniff",
+        "Connection: close",
+        *response.headers,
+    )
+    return ("\r\n".join(lines) + "\r\n\r\n").encode()

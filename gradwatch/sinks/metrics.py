@@ -1,0 +1,214 @@
+"""Turns the status of watches into Prometheus text. Series are built anew each time, so stale ones vanish."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CollectorRegistry, Metric
+
+from gradwatch.detectors import RULES
+from gradwatch.records import SEVERITIES, RunState, Status
+
+# Fixed, because newer clients default to a version that Prometheus 2 does not name.
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+MOST_NAMED_FINDINGS = 16
+_LONGEST_LABEL = 200
+
+# Each name follows "gradwatch_". Those that end in _total are counters; the rest are gauges.
+HELP = {
+    "state": "1 for the state that the watch is in: running, finished or failed.",
+    "reports_end": "1 if the end of the run will reach Prometheus, so that silence means it was killed.",
+    "start_time_seconds": "Unix time at which the watch was attached.",
+    "world_size": "Ranks in the run.",
+    "idle_seconds": "Time since the last forward, backward or step.",
+    "steps_total": "Optimizer steps.",
+    "step_seconds_total": "Time spent in those steps.",
+    "nodes_built": "Autograd nodes built in the last step.",
+    "graph_nodes": "Nodes in the last walked backward graph, AccumulateGrad included.",
+    "saved_tensors": "Tensors that the last walked graph saved for backward.",
+    "saved_tensor_bytes": "Size of the tensors that the last walked graph saved for backward.",
+    "retained_graphs": "Graphs from earlier steps or validation batches that are still alive.",
+    "retained_tensors": "Tensors that retained graphs and found holders keep alive.",
+    "retained_tensor_bytes": "Size of the tensors that retained graphs and found holders keep alive.",
+    "parameters": "Elements in the model's parameters.",
+    "parameter_shape_changes_total": "Parameters whose shape changed.",
+    "parameter_shape_digest": "Checksum of parameter names and shapes, on ranks that must agree.",
+    "optimizer_coverage_ratio": "Share of trainable elements that an optimizer covers.",
+    "sparsity_ratio": "Share of weights that are zero.",
+    "memory_bytes": "Memory in use, by device and category.",
+    "memory_growth_per_step_bytes": "Steady growth of a device's memory in each step.",
+    "memory_time_left_seconds": "Time until a device's memory reaches its limit at the present rate.",
+    "findings_active": "Open findings.",
+    "finding_info": "1 for each open finding, the most severe first, up to a cap.",
+    "probe_up": "1 if the probe can see, 0 if it is off.",
+    "overhead_seconds_total": "Time that the agent has spent on its own work.",
+    "errors_total": "Errors inside the agent.",
+    "cuda_allocated_bytes": "Memory that tensors occupy on the device.",
+    "cuda_reserved_bytes": "Memory that the caching allocator holds on the device.",
+    "cuda_active_bytes": "Memory in blocks that are allocated or still await a stream.",
+    "cuda_requested_bytes": "Memory that tensors asked for, before rounding.",
+    "cuda_inactive_split_bytes": "Free memory in split blocks, which the allocator cannot release.",
+    "cuda_peak_bytes": "Most memory allocated since the peak was last reset.",
+    "cuda_limit_bytes": "Most memory that the allocator can get on the device.",
+    "cuda_segments": "Segments that the allocator holds.",
+    "cuda_allocation_retries_total": "Allocations that flushed the cache and tried again.",
+    "cuda_ooms_total": "Allocations that failed, caught ones included.",
+    "host_used_bytes": "Host memory of the process and its workers, shared pages counted once.",
+    "host_process_bytes": "Host memory of the training process.",
+    "host_worker_bytes": "Host memory of its worker processes.",
+    "host_workers": "Worker processes.",
+    "host_limit_bytes": "Most host memory that the job can get.",
+    "host_pinned_bytes": "Page-locked host memory that torch holds.",
+    "gpu_memory_capacity_bytes": "Memory of the GPU, from NVML.",
+    "gpu_memory_used_bytes": "Memory that all processes use on the GPU, from NVML.",
+    "gpu_process_memory_bytes": "Memory that this process uses on the GPU, from NVML.",
+    "gpu_utilization_ratio": "Share of time in which a kernel ran, from NVML.",
+    "gpu_temperature_celsius": "Temperature of the GPU, from NVML.",
+    "gpu_power_watts": "Power that the GPU draws, from NVML.",
+    "gpu_reading_age_seconds": "Time since NVML last answered for the GPU.",
+}
+
+Labels = dict[str, str]
+Sample = tuple[str, Labels, float | None]
+
+
+def render(statuses: Sequence[Status], *, reports_end: bool) -> bytes:
+    series: dict[str, dict[tuple[tuple[str, str], ...], float]] = {name: {} for name in HELP}
+    # Watches repeat the series of their process: the one that stepped last comes last, and wins.
+    for status in sorted(statuses, key=lambda status: status.current.time if status.current else 0):
+        process = {"run": label_value(status.identity.run), "rank": str(status.identity.rank)}
+        watch = {**process, "model": label_value(status.identity.model)}
+        for common, samples in (
+            (watch, _progress(status, reports_end)),
+            (watch, _model(status)),
+            (watch, _findings(status)),
+            (process, _machine(status)),
+        ):
+            for name, labels, value in samples:
+                if value is not None:
+                    series[name][(*common.items(), *labels.items())] = value
+    return generate_latest(_Families(series))
+
+
+def label_value(text: str) -> str:
+    """Bounded, and valid UTF-8: a file name that is not reaches Python with lone surrogates."""
+    text = text.encode(errors="replace").decode()
+    half = _LONGEST_LABEL // 2
+    # The end of a location is its line number, so the middle goes.
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 3]}...{text[-half:]}"
+
+
+class _Families(CollectorRegistry):
+    def __init__(self, series: dict[str, dict[tuple[tuple[str, str], ...], float]]) -> None:
+        super().__init__()
+        self._series = series
+
+    def collect(self) -> Iterator[Metric]:
+        for name, values in self._series.items():
+            if values:
+                kind = "counter" if name.endswith("_total") else "gauge"
+                family = Metric(f"gradwatch_{name}".removesuffix("_total"), HELP[name], kind)
+                for labels, value in values.items():
+                    family.add_sample(f"gradwatch_{name}", dict(labels), value)
+                yield family
+
+
+def _progress(status: Status, reports_end: bool) -> Iterator[Sample]:
+    for state in get_args(RunState):
+        yield "state", {"state": state}, status.state == state
+    yield "reports_end", {}, reports_end
+    yield "start_time_seconds", {}, status.identity.started
+    yield "world_size", {}, status.identity.world_size
+    # An age, not a timestamp: this machine's clock need not agree with Prometheus's.
+    yield "idle_seconds", {}, _age(status.last_activity or status.identity.started)
+    yield "steps_total", {}, status.steps
+    yield "step_seconds_total", {}, status.step_seconds_total
+    for probe, up in status.probes:
+        yield "probe_up", {"probe": probe}, up
+    yield "overhead_seconds_total", {}, status.overhead_seconds
+    yield "errors_total", {}, status.errors
+
+
+def _model(status: Status) -> Iterator[Sample]:
+    yield "retained_graphs", {}, status.retained_graphs
+    yield "parameters", {}, status.parameters
+    yield "parameter_shape_changes_total", {}, status.shape_changes_total
+    if status.shape_digest is not None:
+        # A sample is a double, which would round away the low bits of a wider number.
+        yield "parameter_shape_digest", {}, status.shape_digest % 2**48
+    for forecast in status.forecasts:
+        yield "memory_growth_per_step_bytes", {"device": forecast.device}, forecast.bytes_per_step
+        yield "memory_time_left_seconds", {"device": forecast.device}, forecast.seconds_left
+    if record := status.current:
+        yield "nodes_built", {}, record.nodes_built
+        yield "graph_nodes", {}, record.graph_nodes
+        yield "saved_tensors", {}, record.saved_tensors
+        yield "saved_tensor_bytes", {}, record.saved_bytes
+        yield "retained_tensors", {}, record.retained_tensors
+        yield "retained_tensor_bytes", {}, record.retained_bytes
+        yield "optimizer_coverage_ratio", {}, record.optimizer_coverage
+        yield "sparsity_ratio", {}, record.sparsity
+        for use in record.memory or ():
+            yield "memory_bytes", {"device": use.device, "category": use.category}, use.bytes
+
+
+def _findings(status: Status) -> Iterator[Sample]:
+    # A zero says "none" where an absent series would say "unknown". One for each kind is enough for that.
+    counts = Counter({(kind, "info" if rule.family == "notice" else "warning"): 0 for kind, rule in RULES.items()})
+    for finding in status.findings:
+        counts[finding.kind, finding.severity] += finding.resolved_step is None
+    for (kind, severity), count in counts.items():
+        yield "findings_active", {"kind": kind, "severity": severity}, count
+
+    # Within a severity the kinds take turns, so that a flood of one cannot hide another from its alert.
+    earlier: Counter[tuple[str, str]] = Counter()
+    ranked = []
+    for finding in status.findings:
+        if finding.resolved_step is None:
+            ranked.append((-SEVERITIES.index(finding.severity), earlier[finding.kind, finding.severity], finding))
+            earlier[finding.kind, finding.severity] += 1
+    for _, _, finding in sorted(ranked, key=lambda entry: entry[:2])[:MOST_NAMED_FINDINGS]:
+        labels = {"kind": finding.kind, "severity": finding.severity, "subject": label_value(finding.subject)}
+        yield "finding_info", {**labels, "location": label_value(finding.location or "")}, 1
+
+
+def _machine(status: Status) -> Iterator[Sample]:
+    for gpu in status.gpus:
+        device = {"device": gpu.device}
+        yield "gpu_memory_capacity_bytes", device, gpu.total_bytes
+        yield "gpu_memory_used_bytes", device, gpu.used_bytes
+        yield "gpu_process_memory_bytes", device, gpu.process_bytes
+        yield "gpu_utilization_ratio", device, gpu.utilization
+        yield "gpu_temperature_celsius", device, gpu.temperature_celsius
+        yield "gpu_power_watts", device, gpu.power_watts
+        yield "gpu_reading_age_seconds", device, _age(gpu.time)
+    if status.current is None:
+        return
+    for memory in status.current.devices:
+        device = {"device": memory.device}
+        yield "cuda_allocated_bytes", device, memory.allocated_bytes
+        yield "cuda_reserved_bytes", device, memory.reserved_bytes
+        yield "cuda_active_bytes", device, memory.active_bytes
+        yield "cuda_requested_bytes", device, memory.requested_bytes
+        yield "cuda_inactive_split_bytes", device, memory.inactive_split_bytes
+        yield "cuda_peak_bytes", device, memory.peak_bytes
+        yield "cuda_limit_bytes", device, memory.limit_bytes
+        yield "cuda_segments", device, memory.segments
+        yield "cuda_allocation_retries_total", device, memory.retries
+        yield "cuda_ooms_total", device, memory.ooms
+    yield "host_pinned_bytes", {}, status.current.pinned_bytes
+    if host := status.current.host:
+        yield "host_used_bytes", {}, host.used_bytes
+        yield "host_process_bytes", {}, host.process_bytes
+        yield "host_worker_bytes", {}, host.worker_bytes
+        yield "host_workers", {}, host.workers
+        yield "host_limit_bytes", {}, host.limit_bytes
+
+
+def _age(moment: float) -> float:
+    return max(0.0, time.time() - moment)

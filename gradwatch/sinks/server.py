@@ -1,0 +1,183 @@
+"""Serves /metrics and the live page. The watches of a process share one server."""
+
+from __future__ import annotations
+
+import errno
+import hmac
+import ipaddress
+import os
+import socket
+import threading
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+from gradwatch.config import Settings
+from gradwatch.guard import Guard
+from gradwatch.identity import local_rank
+from gradwatch.records import Finding, Source, Status
+from gradwatch.sinks.discovery import Announcement
+from gradwatch.sinks.forks import load
+from gradwatch.sinks.listener import Listener, Request, Response, refusal
+from gradwatch.sinks.scrapers import Scrapers
+
+# Names that no web page can point at loopback. Docker Desktop and Podman reach the host's by the last two.
+_LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+_lock = threading.RLock()
+_shared: _Server | None = None
+
+
+class Endpoint:
+    """One watch's place on the server. `url` is None if nothing is served."""
+
+    def __init__(self, source: Source, settings: Settings, guard: Guard) -> None:
+        global _shared
+        self.source, self.settings, self.guard = source, settings, guard
+        self.url: str | None = None
+        self._server: _Server | None = None
+        if settings.port is None:
+            return
+        with _lock:
+            try:
+                _shared = _shared or _Server(settings, settings.port, guard)
+            except (OSError, TypeError) as error:
+                # bind() raises TypeError for a host name that cannot be encoded.
+                guard.say_once("server", f"cannot serve on {settings.host!r} ({error}); there is no /metrics or page")
+                return
+            self._server = _shared
+            self._server.add(self)
+            self.url = self._server.url
+
+    def emit(self, finding: Finding) -> None:
+        """Nothing to do: a scrape reads the status."""
+
+    def close(self) -> None:
+        """If Prometheus is scraping, first waits until it has seen how the watch ended."""
+        global _shared
+        server, self._server = self._server, None
+        if server is None or server is not _shared:
+            return
+        try:
+            status = self.source.status()
+            if status.state != "running":
+                # With a gateway, the news does not depend on Prometheus finding this process in time.
+                announced = self.settings.discovery_dir is not None and not self.settings.pushgateway
+                server.scrapers.wait_until_told(status.identity, urgent=_is_urgent(status), announced=announced)
+        finally:
+            with _lock:
+                server.remove(self)
+                if not server.endpoints:
+                    _shared = None
+                    server.close()
+
+
+class _Server:
+    def __init__(self, settings: Settings, base_port: int, guard: Guard) -> None:
+        # Replaced, never changed, so that the listener's thread needs no lock.
+        self.endpoints: tuple[Endpoint, ...] = ()
+        self.scrapers = Scrapers()
+        self._settings = settings
+        self._announcements: dict[Path, Announcement] = {}
+        self._listener = self._listen(settings.host.strip("[]"), base_port and base_port + local_rank(), guard)
+        address = ipaddress.ip_address(self._listener.address)
+        self._on_loopback = address.is_loopback
+        host = f"[{address}]" if address.version == 6 else str(address)
+        self._target = f"{socket.gethostname() if address.is_unspecified else host}:{self._listener.port}"
+        self.url = f"http://{'127.0.0.1' if address.is_unspecified else host}:{self._listener.port}"
+        self._listener.start()
+
+    def add(self, endpoint: Endpoint) -> None:
+        settings = endpoint.settings
+        self.endpoints = (*self.endpoints, endpoint)
+        if settings.host != self._settings.host or settings.port not in (0, self._settings.port):
+            endpoint.guard.say_once(
+                "server",
+                f"the watches of a process share one server, so this one is on {self._settings.host} "
+                f"port {self._listener.port} too",
+            )
+        if settings.discovery_dir and settings.discovery_dir not in self._announcements:
+            self._announcements[settings.discovery_dir] = Announcement(
+                settings.discovery_dir, self._target, endpoint.guard
+            )
+
+    def remove(self, endpoint: Endpoint) -> None:
+        self.endpoints = tuple(other for other in self.endpoints if other is not endpoint)
+        for folder in self._announcements.keys() - {other.settings.discovery_dir for other in self.endpoints}:
+            self._announcements.pop(folder).close()
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _listen(self, host: str, port: int, guard: Guard) -> Listener:
+        try:
+            return Listener(host, port, self._answer)
+        except OverflowError:
+            problem = "is past 65535"
+        except OSError as error:
+            if not port or error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+            problem = "is taken" if error.errno == errno.EADDRINUSE else "is not permitted"
+        listener = Listener(host, 0, self._answer)
+        guard.say_once("port", f"port {port} {problem}; serving on port {listener.port} instead")
+        return listener
+
+    def _answer(self, request: Request) -> Response:
+        if self._on_loopback and not self._is_local(request.headers.get("host", "localhost")):
+            return refusal(HTTPStatus.FORBIDDEN, "on loopback, the Host header must be localhost or a loopback address")
+        if self._settings.token and not _bears(request, self._settings.token):
+            return refusal(HTTPStatus.UNAUTHORIZED, "a bearer token is required", "WWW-Authenticate: Bearer")
+        endpoints = self.endpoints
+        if not endpoints:
+            return refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no model is being watched")
+        sources = [endpoint.source for endpoint in endpoints]
+        try:
+            if request.path.partition("?")[0] == "/metrics":
+                return self._scrape(request, sources)
+            page = load("gradwatch.report.live").respond(request.path, sources)
+        except Exception as error:
+            # The guard raises under GRADWATCH_RAISE_INTERNAL. On this thread, the 500 is what fails a test.
+            with suppress(Exception):
+                endpoints[0].guard.failed("server", error)
+            return refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"internal error in gradwatch ({type(error).__name__})")
+        return Response(HTTPStatus.OK, page[1], page[0]) if page else refusal(HTTPStatus.NOT_FOUND, "no such page")
+
+    def _scrape(self, request: Request, sources: list[Source]) -> Response:
+        metrics = load("gradwatch.sinks.metrics")
+        statuses = [source.status() for source in sources]
+        # Prometheus and the agents that stand in for it send this header; nobody should wait for curl.
+        scheduled = "x-prometheus-scrape-timeout-seconds" in request.headers
+        body = metrics.render(statuses, reports_end=scheduled and self.scrapers.comes_often(request.client))
+        ended = [status.identity for status in statuses if status.state != "running"]
+        on_sent = partial(self.scrapers.served, request.client, ended) if scheduled else None
+        return Response(HTTPStatus.OK, body, metrics.CONTENT_TYPE, on_sent=on_sent)
+
+    def _is_local(self, host_header: str) -> bool:
+        """A web page can reach loopback under a name of its own (DNS rebinding), but cannot hide that name."""
+        header = host_header.lower()
+        name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+        if name in (*_LOCAL_NAMES, self._settings.host.lower()):
+            return True
+        try:
+            return ipaddress.ip_address(name).is_loopback
+        except ValueError:
+            return False
+
+
+def _bears(request: Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(token))
+
+
+def _is_urgent(status: Status) -> bool:
+    return any(finding.resolved_step is None and finding.severity != "info" for finding in status.findings)
+
+
+def _forget_in_child() -> None:
+    global _lock, _shared
+    _lock, _shared = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
