@@ -1,0 +1,106 @@
+"""Sorts the bytes on each device by what they are for. Reads sizes and addresses, never values."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwatch.records import MemoryCategory, MemoryUse
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def measure(
+    parameters: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]
+) -> list[MemoryUse]:
+    """Memory that two tensors share is counted for the first."""
+    seen: set[tuple[torch.device, int]] = set()
+    known = set(map(id, parameters))
+    # Master weights, and parameters that the model has dropped.
+    extra = [
+        tensor
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for tensor in group["params"]
+        if id(tensor) not in known
+    ]
+    state = _tensors_in([list(optimizer.state.values()) for optimizer in optimizers])
+    uses: list[MemoryUse] = []
+    # A subclass or a mode must not see these reads.
+    with torch._C.DisableTorchFunction():
+        # Reading `.grad` of a non-leaf warns.
+        gradients = [tensor.grad for tensor in (*parameters, *extra) if tensor.is_leaf]
+        groups: dict[MemoryCategory, Iterable[torch.Tensor | None]] = {
+            "parameters": parameters,
+            "gradients": gradients,
+            "optimizer": [*extra, *state],
+            "buffers": buffers,
+        }
+        totals = {category: _total(tensors, seen) for category, tensors in groups.items()}
+    for device in sorted({device for total in totals.values() for device in total}, key=str):
+        uses += [MemoryUse(str(device), category, total[device]) for category, total in totals.items()]
+    return uses
+
+
+def complete(
+    uses: Sequence[MemoryUse],
+    activations: Mapping[str, int],
+    retained: Mapping[str, int],
+    in_use: Mapping[str, int],
+) -> tuple[MemoryUse, ...]:
+    """Adds what the graph probes found, and as `other` the rest of `in_use`.
+
+    Backward has freed the activations by the close of a step, so they come on top of `in_use`.
+    """
+    named = [*uses, *(MemoryUse(device, "retained", amount) for device, amount in retained.items())]
+    other = [
+        MemoryUse(device, "other", max(0, amount - sum(use.bytes for use in named if use.device == device)))
+        for device, amount in in_use.items()
+    ]
+    return (*named, *(MemoryUse(device, "activations", amount) for device, amount in activations.items()), *other)
+
+
+def _total(tensors: Iterable[torch.Tensor | None], seen: set[tuple[torch.device, int]]) -> Counter[torch.device]:
+    total: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        for part in (tensor,) if type(tensor) in _PLAIN and tensor.layout is torch.strided else _dense_parts(tensor):
+            try:
+                address, amount = part.data_ptr(), part.nbytes
+            except RuntimeError:
+                continue  # An opaque layout, or a tensor inside a torch.func transform.
+            device = part.device
+            # Meta tensors, lazy parameters and the shards that FSDP has freed have no address.
+            if address and (device, address) not in seen:
+                seen.add((device, address))
+                total[device] += amount
+    return total
+
+
+def _dense_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):
+        # A DTensor has the global shape, but only its local shard is here.
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                yield from _dense_parts(inner)
+    elif tensor.layout is torch.sparse_coo:
+        yield from (tensor._indices(), tensor._values())
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        yield from (tensor.crow_indices(), tensor.col_indices(), tensor.detach().values())
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        yield from (tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values())
+    elif not isinstance(tensor, torch._subclasses.FakeTensor):
+        yield tensor
+
+
+def _tensors_in(values: Iterable[object], depth: int = 5) -> Iterator[torch.Tensor]:
+    """L-BFGS keeps lists of tensors in its state, and Shampoo dicts of them."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif depth and isinstance(value, (dict, list, tuple)):
+            yield from _tensors_in(value.values() if isinstance(value, dict) else value, depth - 1)
