@@ -1,4 +1,4 @@
-"""Finds deploy/ and dashboards/: bundled in a wheel, at the top of a checkout."""
+"""Finds deploy/, dashboards/ and the runbook's docs/: bundled in a wheel, at the top of a checkout."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 
-def folder(name: Literal["deploy", "dashboards"]) -> Path:
+def folder(name: Literal["deploy", "dashboards", "docs"]) -> Path:
     package = Path(__file__).resolve().parent
     for candidate in (package / "_bundled" / name, package.parent / name):
         if candidate.is_dir():

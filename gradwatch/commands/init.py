@@ -14,7 +14,7 @@ from gradwatch.wording import agree, names
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    summary = "write deploy/ (compose, alerts, Kubernetes, Slurm) and dashboards/ into a folder"
+    summary = "write deploy/ (compose, alerts, Kubernetes, Slurm), dashboards/ and the runbook into a folder"
     parser = commands.add_parser("init", help=summary, description=summary)
     parser.add_argument("folder", metavar="DIR", type=Path, help="made if it does not exist")
     parser.add_argument("--force", action="store_true", help="replace files that differ; deploy/.env is always kept")
@@ -44,11 +44,12 @@ def handle(options: argparse.Namespace) -> int:
 
 
 def _shipped_files() -> dict[Path, bytes]:
-    files = {}
+    # The alerts link to the runbook by this path.
+    files = {Path("docs/runbook.md"): (assets.folder("docs") / "runbook.md").read_bytes()}
     for source in (assets.folder("deploy"), assets.folder("dashboards")):
         for path in sorted(source.rglob("*")):
-            # A checkout in use also holds its own password and its jobs' discovery entries.
-            private = path.name == ".env" or (path.parent.name == "targets" and path.name != "README.md")
+            # A checkout in use also holds its own secrets and its jobs' discovery entries.
+            private = path.name in (".env", "token") or (path.parent.name == "targets" and path.name != "README.md")
             if path.is_file() and not private:
                 files[path.relative_to(source.parent)] = path.read_bytes()
     return files

@@ -1,0 +1,322 @@
+"""What the Fleet, Run and Pruning dashboards show."""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from tools.dashboards.parts import Panel, board, figure, graph, linked_to_runs, listing, stacked, worded
+from tools.dashboards.queries import ALL_RUNS, CHOSEN_RANKS, ONE_RUN, Scope
+
+SEVERITY_COLORS = {"critical": ("critical", "red"), "warning": ("warning", "orange"), "info": ("info", "blue")}
+RED_FROM_ONE = {None: "green", 1: "red"}
+ORANGE_FROM_ONE = {None: "green", 1: "orange"}
+RUNNING = 'state="running"'
+DESYNC_KINDS = (
+    "stale_graph|grad_mismatch|state_mismatch|layer_mismatch|stale_parameter|untracked_parameter|"
+    "unregistered_parameter|shared_parameter|pruned_regrowth|inplace_modified|graph_reused"
+)
+
+
+def fleet() -> Dashboard:
+    runs = ALL_RUNS
+    running = f"{runs.now('state', RUNNING)} == 1"
+    critical, warning = (runs.now("findings_active", f'severity="{level}"') for level in ("critical", "warning"))
+    # `or` keeps a run's first match, so the order is the ranking.
+    worst = (
+        f"group by (run) ({critical} > 0) * 3 or group by (run) ({warning} > 0) * 2"
+        f" or group by (run) ({runs.now('probe_up')} == 0) or group by (run) ({runs.now('steps_total')}) * 0"
+    )
+    table = listing(
+        "Runs",
+        "Every run that reports now, worst first. Click a name to open it.",
+        ["run"],
+        {
+            "Health": ("none", worst),
+            "Ranks running": ("none", f"count by (run) (group by (run, rank) ({running}))"),
+            "Memory runs out in": ("s", f"min by (run) ({runs.now('memory_time_left_seconds')})"),
+            "Retained graphs": ("short", f"max by (run) ({runs.now('retained_graphs')})"),
+            "Step time": ("s", f"max by (run) ({runs.step_seconds()})"),
+            "Idle for": ("s", f"max by (run) (min by (run, rank) ({runs.now('idle_seconds')}))"),
+        },
+        height=10,
+    )
+    health = {3: ("critical", "red"), 2: ("warning", "orange"), 1: ("a probe is off", "yellow"), 0: ("ok", "green")}
+    by_run = {
+        "Retained graphs": ("Healthy runs stay at 0 to 2.", "short", runs.now("retained_graphs")),
+        "GPU memory": ("Allocated on the fullest device of each run.", "bytes", runs.now("cuda_allocated_bytes")),
+        "Host memory": ("The largest rank of each run, with its workers.", "bytes", runs.now("host_used_bytes")),
+    }
+    rows = {
+        "Now": [
+            figure("Running", "Runs with a rank that is running.", "none", _count_runs(running)),
+            figure(
+                "Critical",
+                "Runs whose training is wrong or will die.",
+                "none",
+                _count_runs(f"{critical} > 0"),
+                colors=RED_FROM_ONE,
+            ),
+            figure(
+                "Warning",
+                "Runs that waste memory or are likely wrong.",
+                "none",
+                _count_runs(f"{warning} > 0"),
+                colors=ORANGE_FROM_ONE,
+            ),
+            _time_left(runs),
+            linked_to_runs(worded(table, "Health", health)),
+            linked_to_runs(_findings(runs, ["run"], 'severity!="info"')),
+        ],
+        "Trends": [
+            graph(title, description, unit, {"{{run}}": f"max by (run) ({series})"})
+            for title, (description, unit, series) in by_run.items()
+        ],
+    }
+    return board("Fleet", "All training runs, worst first.", runs, rows)
+
+
+def run() -> Dashboard:
+    rows = {
+        "Findings": _summary(),
+        "Memory": _memory(),
+        "CUDA allocator": _allocator(),
+        "Autograd graph": _graphs(),
+        "Speed": _speed(),
+        "GPU": _gpu(),
+        "Ranks compared": _ranks(),
+    }
+    return board("Run", "One run: what is wrong, and the curves behind it.", CHOSEN_RANKS, rows)
+
+
+def pruning() -> Dashboard:
+    ranks = CHOSEN_RANKS
+    changes = f"increase({ranks.raw('parameter_shape_changes_total')}[$__rate_interval])"
+    digests = f'count_values by (model) ("digest", {ONE_RUN.now("parameter_shape_digest")})'
+    rows = {
+        "Desyncs": [_findings(ranks, ["rank"], f'kind=~"{DESYNC_KINDS}"')],
+        "Model": [
+            graph(
+                "Parameters",
+                "Elements in the model. Structured pruning lowers it; masks do not.",
+                "short",
+                {"{{model}}": f"max by (model) ({ranks.now('parameters')})"},
+                width=12,
+            ),
+            graph(
+                "Shape changes",
+                "Parameters whose shape changed around that time.",
+                "short",
+                {"{{model}}": f"max by (model) ({changes})"},
+                width=12,
+            ),
+            graph(
+                "Sparsity",
+                "Share of weights that are zero. A fall means that pruned weights are coming back.",
+                "percentunit",
+                {"{{model}}": f"min by (model) ({ranks.now('sparsity_ratio')})"},
+            ),
+            graph(
+                "Optimizer coverage",
+                "Share of trainable elements that an optimizer updates. It should not fall after pruning.",
+                "percentunit",
+                {"{{model}}": f"min by (model) ({ranks.now('optimizer_coverage_ratio')})"},
+            ),
+            graph(
+                "Shapes across DDP ranks",
+                "Different sets of parameter shapes. More than 1 for long means that the ranks pruned differently.",
+                "none",
+                {"{{model}}": f"count by (model) ({digests})"},
+            ),
+        ],
+    }
+    return board("Pruning", "Whether the optimizer and autograd keep up with a changing model.", ranks, rows)
+
+
+def _count_runs(series: str) -> str:
+    # None out of some runs is 0; with no run at all it is unknown.
+    return f"count(group by (run) ({series})) or group({ALL_RUNS.now('steps_total')}) * 0"
+
+
+def _time_left(scope: Scope) -> Panel:
+    return figure(
+        "Memory runs out in",
+        "The soonest that a device or host reaches its limit at the present rate.",
+        "s",
+        f"min({scope.now('memory_time_left_seconds')})",
+        colors={None: "red", 3600: "orange", 86400: "green"},
+        absent="no forecast",
+    )
+
+
+def _findings(scope: Scope, leading: list[str], *matchers: str) -> Panel:
+    # The fleet counts a finding's ranks, where a run lists them.
+    labels = [*leading, "severity", "kind", "subject", "location", "model"]
+    by = ", ".join(labels)
+    seen = f"max_over_time({scope.raw('finding_info', *matchers)}[$__range])"
+    state = f"group by ({by}) ({scope.now('finding_info', *matchers)}) or group by ({by}) ({seen}) * 0"
+    columns = {"State": ("none", state)}
+    if "rank" not in labels:
+        columns["Ranks"] = ("none", f"count by ({by}) (group by ({by}, rank) ({seen}))")
+    description = "Findings in the time range, so that a crashed run keeps its own. The job's log has each one's fix."
+    table = listing("Findings", description, labels, columns).no_value("none")
+    states = {1: ("open", "orange"), 0: ("resolved, or the run ended", "transparent")}
+    return worded(worded(table, "severity", SEVERITY_COLORS), "State", states)
+
+
+def _largest(title: str, description: str, unit: str, metrics: dict[str, str]) -> Panel:
+    lines = {legend: f"max({CHOSEN_RANKS.now(metric)})" for legend, metric in metrics.items()}
+    return graph(title, f"{description} The largest of the chosen ranks.", unit, lines)
+
+
+def _summary() -> list[Panel]:
+    ranks = CHOSEN_RANKS
+    return [
+        _findings(ranks, ["rank"]),
+        _time_left(ranks),
+        figure(
+            "Retained graphs",
+            "Graphs of earlier steps that are still alive. Healthy runs stay at 0 to 2.",
+            "short",
+            f"max({ranks.now('retained_graphs')})",
+            colors={None: "green", 3: "orange"},
+            last_known=True,
+        ),
+        figure("Idle for", "Time since a forward, backward or step.", "s", f"min({ranks.now('idle_seconds')})"),
+        figure(
+            "Probes off",
+            "Probes that cannot see. Their faults go unreported.",
+            "none",
+            f"sum(1 - min by (probe) ({ranks.now('probe_up')}))",
+            colors=ORANGE_FROM_ONE,
+            last_known=True,
+        ),
+    ]
+
+
+def _memory() -> list[Panel]:
+    return [
+        _against_limit("GPU memory", 'device!="cpu"', "rank, device", "cuda_allocated_bytes", "cuda_limit_bytes"),
+        _against_limit("Host memory", 'device="cpu"', "rank", "host_used_bytes", "host_limit_bytes"),
+    ]
+
+
+def _against_limit(title: str, device: str, by: str, used_metric: str, limit_metric: str) -> Panel:
+    ranks = CHOSEN_RANKS
+    used, limit = (f"max by ({by}) ({ranks.now(metric)})" for metric in (used_metric, limit_metric))
+    time_left = f"min by ({by}) ({ranks.now('memory_time_left_seconds', device)})"
+    lines = {
+        "{{category}}": f"max by (category) ({ranks.now('memory_bytes', device)})",
+        "in use": f"max({used})",
+        "forecast for an hour later": f"max({used} + ({limit} - {used}) * clamp_max(3600 / {time_left}, 1))",
+        "limit": f"min({limit})",
+    }
+    description = "Memory by category, each the largest of the chosen ranks. A forecast shows while growth is steady."
+    dashed = {"in use": "text", "forecast for an hour later": "orange", "limit": "red"}
+    return stacked(graph(title, description, "bytes", lines, width=12), dashed=dashed)
+
+
+def _allocator() -> list[Panel]:
+    ranks = CHOSEN_RANKS
+    cached = f"{ranks.now('cuda_reserved_bytes')} - {ranks.now('cuda_allocated_bytes')}"
+    return [
+        _largest(
+            "Allocated and reserved",
+            "What tensors occupy, and what the allocator holds.",
+            "bytes",
+            {"allocated": "cuda_allocated_bytes", "reserved": "cuda_reserved_bytes", "peak": "cuda_peak_bytes"},
+        ),
+        graph(
+            "Reserved but free",
+            "Cached memory. With retries, a lot of it means fragmentation.",
+            "bytes",
+            {"cached": f"max({cached})", "in split blocks": f"max({ranks.now('cuda_inactive_split_bytes')})"},
+        ),
+        graph(
+            "Retries and failures",
+            "Allocations a minute that flushed the cache, and that failed even then.",
+            "short",
+            {
+                "retries": f"max({ranks.rate('cuda_allocation_retries_total')}) * 60",
+                "out of memory": f"max({ranks.rate('cuda_ooms_total')}) * 60",
+            },
+        ),
+    ]
+
+
+def _graphs() -> list[Panel]:
+    return [
+        _largest(
+            "Graph nodes",
+            "If backward walks more and more nodes than a step builds, it runs through past steps.",
+            "short",
+            {"in the backward graph": "graph_nodes", "built in the step": "nodes_built"},
+        ),
+        _largest(
+            "Retained graphs and tensors",
+            "What earlier steps left alive.",
+            "short",
+            {"graphs": "retained_graphs", "tensors": "retained_tensors"},
+        ),
+        _largest(
+            "Saved and retained bytes",
+            "Saved tensors are freed by each backward; retained ones are not.",
+            "bytes",
+            {"saved for backward": "saved_tensor_bytes", "retained": "retained_tensor_bytes"},
+        ),
+    ]
+
+
+def _speed() -> list[Panel]:
+    ranks = CHOSEN_RANKS
+    return [
+        graph(
+            "Step time",
+            "Mean time of a step.",
+            "s",
+            {"slowest rank": f"max({ranks.step_seconds()})", "fastest rank": f"min({ranks.step_seconds()})"},
+        ),
+        graph(
+            "Steps a second",
+            "Optimizer steps of the slowest rank. It drops to 0 during validation.",
+            "short",
+            {"{{model}}": f"min by (model) ({ranks.rate('steps_total')})"},
+        ),
+        graph(
+            "Cost of gradwatch",
+            "Share of the time that the agent spends on its own work.",
+            "percentunit",
+            {"{{model}}": f"max by (model) ({ranks.rate('overhead_seconds_total')})"},
+        ),
+    ]
+
+
+def _gpu() -> list[Panel]:
+    readings = {
+        "Utilisation": ("Share of time in which a kernel ran.", "percentunit", "gpu_utilization_ratio"),
+        "Memory in use": ("By all processes on the GPU.", "bytes", "gpu_memory_used_bytes"),
+        "Temperature": ("A hot GPU slows itself down.", "celsius", "gpu_temperature_celsius"),
+        "Power": ("Low power at high utilisation suggests waiting on other ranks.", "watt", "gpu_power_watts"),
+    }
+    return [
+        graph(title, description, unit, _spread(CHOSEN_RANKS.now(metric)), width=6)
+        for title, (description, unit, metric) in readings.items()
+    ]
+
+
+def _spread(series: str) -> dict[str, str]:
+    return {"highest": f"max({series})", "mean": f"avg({series})", "lowest": f"min({series})"}
+
+
+def _ranks() -> list[Panel]:
+    ranks = CHOSEN_RANKS
+    compared = {
+        "GPU memory by rank": ("bytes", ranks.now("cuda_allocated_bytes")),
+        "Host memory by rank": ("bytes", ranks.now("host_used_bytes")),
+        "Retained graphs by rank": ("short", ranks.now("retained_graphs")),
+        "Step time by rank": ("s", ranks.step_seconds()),
+        "Idle time by rank": ("s", ranks.now("idle_seconds")),
+        "Parameters by rank": ("short", ranks.now("parameters")),
+    }
+    description = "The 16 highest of the chosen ranks. Look for one that leaves the others."
+    return [
+        graph(title, description, unit, {"rank {{rank}}": f"topk(16, max by (rank) ({series}))"})
+        for title, (unit, series) in compared.items()
+    ]

@@ -1,0 +1,33 @@
+"""PromQL pieces that every panel shares."""
+
+from dataclasses import dataclass
+
+WATCH = "instance, run, rank, model"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The series that a dashboard's variables select."""
+
+    matchers: str
+
+    def raw(self, metric: str, *matchers: str) -> str:
+        return f"gradwatch_{metric}{{{', '.join((self.matchers, *matchers))}}}"
+
+    def now(self, metric: str, *matchers: str) -> str:
+        return self.fresh(self.raw(metric, *matchers))
+
+    def rate(self, metric: str) -> str:
+        return self.fresh(f"rate({self.raw(metric)}[$__rate_interval])")
+
+    def fresh(self, expression: str) -> str:
+        """A Pushgateway serves a dead job's last values, which would draw as a flat line."""
+        return f"({expression} unless on ({WATCH}) time() - push_time_seconds{{{self.matchers}}} > 120)"
+
+    def step_seconds(self) -> str:
+        return f"{self.rate('step_seconds_total')} / ({self.rate('steps_total')} > 0)"
+
+
+ALL_RUNS = Scope('job=~"$job", instance=~"$instance"')
+ONE_RUN = Scope(f'{ALL_RUNS.matchers}, run="$run"')
+CHOSEN_RANKS = Scope(f'{ONE_RUN.matchers}, rank=~"$rank"')
