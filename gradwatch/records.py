@@ -181,6 +181,22 @@ class Forecast:
 
 
 @dataclass(frozen=True)
+class Holding:
+    """What one variable keeps alive. `path` is spelled as code; `site` is the line that adds to it."""
+
+    path: str
+    graphs: int
+    tensors: int
+    bytes_by_device: tuple[tuple[str, int], ...]
+    bytes_per_step: float | None = None
+    site: Site | None = None
+
+    @property
+    def bytes(self) -> int:
+        return sum(amount for _, amount in self.bytes_by_device)
+
+
+@dataclass(frozen=True)
 class StepRecord:
     """One optimizer step. The fields from `graph_nodes` on are None unless the step was sampled."""
 

@@ -1,0 +1,120 @@
+"""Walks autograd graphs. Results hold live nodes: a kept AccumulateGrad node would itself pin an old shape."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from gradwatch.probes.marks import Mark
+from gradwatch.probes.private import find
+from gradwatch.probes.tensors import Node, is_tensor, node_of
+from gradwatch.records import Shape
+
+MOST_NODES = 100_000
+_ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
+_SAVED = "_raw_saved_"
+_saved_names: dict[type, tuple[str, ...]] = {}
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The nodes under some roots, nearest first."""
+
+    nodes: list[Node]
+    accumulators: list[Node]
+    # Each operation that reads a leaf directly, with that leaf's AccumulateGrad.
+    leaf_edges: list[tuple[Node, Node]]
+    complete: bool
+
+    def leaves(self) -> list[Tensor]:
+        return [node.variable for node in self.accumulators]
+
+    def marks(self, key: str) -> set[Mark]:
+        found = {node.metadata.get(key) for node in self.nodes}
+        found.discard(None)
+        return found
+
+
+def root_nodes(roots: Iterable[Any]) -> list[Node]:
+    """A root is a tensor or a GradientEdge. AccumulateGrad is shared between steps, and never counts as one."""
+    nodes = [root.grad_fn if is_tensor(root) else getattr(root, "node", None) for root in roots]
+    return [node for node in nodes if node is not None and type(node) is not _ACCUMULATE_GRAD]
+
+
+def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None = None) -> Walk:
+    """Stops past `most` nodes, or at a deadline on `time.thread_time()`."""
+    nodes = list(dict.fromkeys(roots))
+    seen = set(nodes)
+    accumulators, leaf_edges = [], []
+    for index, node in enumerate(nodes):
+        if index >= most or (deadline and not index & 1023 and index and time.thread_time() > deadline):
+            return Walk(nodes[:index], accumulators, leaf_edges, complete=False)
+        for child, _ in node.next_functions:
+            if child is None:
+                continue
+            is_leaf = type(child) is _ACCUMULATE_GRAD
+            if is_leaf:
+                leaf_edges.append((node, child))
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+                if is_leaf:
+                    accumulators.append(child)
+    return Walk(nodes, accumulators, leaf_edges, complete=True)
+
+
+def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
+    """A node's SavedTensor handles by name. Reading these, unlike `_saved_*`, never recomputes a checkpoint."""
+    kind = type(node)
+    names = _saved_names.get(kind)
+    if names is None:
+        if issubclass(kind, BackwardCFunction):  # not cached: torch.compile makes such classes without end
+            names = (_SAVED + "tensors",)
+        else:
+            names = _saved_names[kind] = tuple(name for name in dir(kind) if name.startswith(_SAVED))
+    for name in names:
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # a freed list of tensors
+            continue
+        for slot in slots if type(slots) is tuple else (slots,):
+            if slot is not None:
+                yield name.removeprefix(_SAVED), slot
+
+
+def saved_tensors(nodes: Iterable[Node]) -> Iterator[Tensor]:
+    for node in nodes:
+        if _saved_names.get(type(node), True):
+            for _, slot in saved_slots(node):
+                # None once freed; under checkpointing or pack hooks, whatever the hook returned.
+                if is_tensor(data := slot.data):
+                    yield data
+
+
+def context_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a custom Function keeps as attributes of its ctx, which is the node itself."""
+    if issubclass(type(node), BackwardCFunction):
+        for name, value in node.__dict__.items():
+            parts = value.values() if type(value) is dict else value if type(value) in (tuple, list) else (value,)
+            yield from ((name, part) for part in parts if is_tensor(part))
+
+
+def self_references(nodes: Iterable[Node]) -> Iterator[tuple[type, str]]:
+    """Custom Functions whose ctx holds their own output, each with the attribute that does."""
+    for node in nodes:
+        for name, tensor in context_tensors(node):
+            if node_of(tensor) is node:
+                yield node._forward_cls, name
+
+
+def output_shape(node: Node) -> Shape | None:
+    """The shape that autograd expects of the gradient for a node's first output."""
+    try:
+        return tuple(node._input_metadata[0].shape)
+    except (AttributeError, IndexError, RuntimeError):
+        return None

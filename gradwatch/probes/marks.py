@@ -1,0 +1,95 @@
+"""Counts the graphs that are still alive, by marks in their nodes' metadata.
+
+A mark dies with the last node that carries it, also with the collector off, and keeps nothing alive.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+import weakref
+from typing import Any
+
+from gradwatch.probes.tensors import Node, is_tensor
+
+# Past this many live marks only some graphs are marked, each standing for several, so that memory stays flat.
+_EXACT_UP_TO = 4096
+_OUTPUTS_MARKED = 16
+_watch_numbers = itertools.count()
+
+
+class Mark:
+    """Shared by the marked nodes of one step, or of one validation batch."""
+
+    __slots__ = ("__weakref__", "freed", "retired", "step", "validation", "weight")
+
+    def __init__(self, step: int, validation: bool, weight: int) -> None:
+        self.step = step
+        self.validation = validation
+        self.weight = weight
+        # A backward has run without retain_graph, so the saved tensors are gone.
+        self.freed = False
+        self.retired = False
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.key = f"gradwatch.{next(_watch_numbers)}"
+        # By weight. The callback that drops a dead mark is C code, so it is safe on any thread and at any moment.
+        self._retired: dict[int, set[weakref.ref[Mark]]] = {1: set()}
+        self._exact = self._retired[1]
+        self._random = random.Random(0)
+
+    def new(self, step: int, validation: bool = False) -> Mark:
+        """A mark of weight 0 is left out of the count, and put on no node."""
+        if len(self._exact) < _EXACT_UP_TO:
+            return Mark(step, validation, 1)
+        weight = 1 << (self.count() // 512).bit_length()
+        return Mark(step, validation, 0 if self._random.randrange(weight) else weight)
+
+    def put(self, node: Node, mark: Mark) -> None:
+        if mark.weight:
+            node.metadata.setdefault(self.key, mark)
+
+    def retire(self, mark: Mark) -> None:
+        """From now on the mark counts as a retained graph, for as long as it lives."""
+        mark.retired = True
+        if mark.weight:
+            live = self._exact if mark.weight == 1 else self._retired.setdefault(mark.weight, set())
+            live.add(weakref.ref(mark, live.discard))
+
+    def reinstate(self, mark: Mark) -> None:
+        mark.retired = False
+        self._retired.get(mark.weight, set()).discard(weakref.ref(mark))
+
+    def count(self) -> int:
+        if len(self._retired) == 1:
+            return len(self._exact)
+        return sum(weight * len(live) for weight, live in list(self._retired.items()))
+
+    def some(self, most: int) -> list[Mark]:
+        marks = (reference() for reference in list(itertools.islice(self._exact, most)))
+        return [mark for mark in marks if mark is not None]
+
+
+def output_nodes(output: Any, depth: int = 3) -> list[Node]:
+    """The graph nodes behind what a forward returned: a tensor, or containers and records of them."""
+    if is_tensor(output):
+        try:
+            node = output.grad_fn
+        except RuntimeError:  # a view that was modified in place: torch raises only if it is used
+            return []
+        return [] if node is None else [node]
+    kind = type(output)
+    if not depth or output is None:
+        return []
+    if issubclass(kind, (tuple, list)):
+        parts = (tuple if issubclass(kind, tuple) else list).__iter__(output)
+    elif issubclass(kind, dict):
+        parts = iter(dict.values(output))
+    else:  # a dataclass or a distribution
+        try:
+            parts = iter(object.__getattribute__(output, "__dict__").values())
+        except AttributeError:
+            return []
+    return [node for part in itertools.islice(parts, _OUTPUTS_MARKED) for node in output_nodes(part, depth - 1)]

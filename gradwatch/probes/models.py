@@ -1,0 +1,168 @@
+"""Polls a model's parameters and buffers. It holds names, shapes and ids, and no reference to a tensor."""
+
+from __future__ import annotations
+
+import gc
+import math
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain, compress
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.probes.tensors import is_distributed, is_tensor, read_shape, shape_of
+from gradwatch.records import Shape, ShapeChange
+
+_stores = attrgetter("_parameters", "_buffers", "_modules")
+_dereference = weakref.ref.__call__
+# FSDP1 and DeepSpeed's ZeRO-3 set these on parameters whose shapes flip within each step.
+_SHARD_SIGNS = frozenset({"_fsdp_flattened", "_is_flat_param", "ds_id"})
+
+
+class Slot(NamedTuple):
+    """`identity` is a hint: an id can come back once its tensor has died."""
+
+    identity: int
+    # None while a lazy parameter has no shape.
+    shape: Shape | None
+    is_buffer: bool
+    is_distributed: bool
+
+
+def join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def unwrap_compiled(module: nn.Module) -> nn.Module:
+    inner = module._modules.get("_orig_mod") if "dynamo_ctx" in module.__dict__ else None
+    return module if inner is None else inner
+
+
+def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `Module.named_modules`, but it runs no override, and compiling a layer does not rename it."""
+    pending, seen = [(prefix, root)], set()
+    while pending:
+        name, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+            for key, child in reversed(list(module._modules.items())):
+                if child is not None:
+                    pending.append((name if key == "_orig_mod" else join(name, key), child))
+
+
+class ModelView:
+    def __init__(self, model: nn.Module, prefix: str, on_module: Callable[[nn.Module], None]) -> None:
+        self.model = weakref.ref(model)
+        self.prefix = prefix
+        self.slots: dict[str, Slot] = {}
+        self.parameter_ids: set[int] = set()
+        self.elements = 0
+        # Parameters are flattened or emptied between uses, so their shapes and identities say nothing.
+        self.sharded = False
+        # Wrapped in DistributedDataParallel.
+        self.replicated = False
+        self._on_module = on_module
+        self._names: list[str] = []
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._ids: list[int] = []
+        self._has_shape: list[bool] = []
+        self._shapes: list[torch.Size] = []
+        self.rescan()
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        for name, reference in zip(self._names, self._modules, strict=True):
+            if (module := reference()) is not None:
+                yield name, module
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each live parameter once, under its first name."""
+        seen = set()
+        for prefix, module in self.modules():
+            for key, tensor in list(module._parameters.items()):
+                if tensor is not None and id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
+                    seen.add(id(tensor))
+                    yield f"{prefix}.{key}" if prefix else key, tensor
+
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, module in self.modules():
+            for key, tensor in list(module._buffers.items()):
+                if tensor is not None and not nn.parameter.is_lazy(tensor):
+                    yield join(prefix, key), tensor
+
+    def unchanged(self) -> bool:
+        """Runs twice a step, so it stays in C: `get_referents` lists the values of many dicts in one call."""
+        try:
+            contents = self._contents()
+        except AttributeError:  # a module has died
+            return False
+        if list(map(id, contents)) != self._ids:
+            return False
+        return list(map(read_shape, compress(contents, self._has_shape))) == self._shapes
+
+    def rescan(self) -> list[tuple[ShapeChange, Slot | None]]:
+        """What changed since the last scan, each with the slot as it was."""
+        model = self.model()
+        modules = [] if model is None else list(named_modules(model, self.prefix))
+        known = set(map(id, map(_dereference, self._modules)))
+        for _, module in modules:
+            if id(module) not in known:
+                self._on_module(module)
+                self.replicated |= isinstance(module, nn.parallel.DistributedDataParallel)
+        self._names = [name for name, _ in modules]
+        self._modules = [weakref.ref(module) for _, module in modules]
+        contents = self._contents()
+        self._ids = list(map(id, contents))
+        self._has_shape = [is_tensor(value) and not value.is_nested for value in contents]
+        self._shapes = list(map(read_shape, compress(contents, self._has_shape)))
+
+        before, self.slots = self.slots, dict(self._read_slots(modules))
+        sizes = {slot.identity: math.prod(slot.shape or (0,)) if slot.shape != () else 1 for slot in self._own()}
+        self.parameter_ids, self.elements = set(sizes), sum(sizes.values())
+        changes = [
+            (change, before.get(name))
+            for name in {**before, **self.slots}
+            if (change := _compare(name, before.get(name), self.slots.get(name)))
+        ]
+        self.sharded |= any(_was_emptied(change) for change, _ in changes)
+        return [] if model is None or self.sharded else changes
+
+    def digest(self) -> int:
+        return zlib.crc32(repr([slot.shape for slot in self._own()]).encode())
+
+    def _own(self) -> list[Slot]:
+        return [slot for slot in self.slots.values() if not slot.is_buffer]
+
+    def _contents(self) -> list[object]:
+        return gc.get_referents(*chain.from_iterable(map(_stores, map(_dereference, self._modules))))
+
+    def _read_slots(self, modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, Slot]]:
+        for prefix, module in modules:
+            for is_buffer, store in ((False, module._parameters), (True, module._buffers)):
+                for key, tensor in list(store.items()):
+                    if tensor is not None:
+                        self.sharded |= not _SHARD_SIGNS.isdisjoint(tensor.__dict__)
+                        shape = None if nn.parameter.is_lazy(tensor) else shape_of(tensor)
+                        yield join(prefix, key), Slot(id(tensor), shape, is_buffer, is_distributed(tensor))
+
+
+def _compare(name: str, old: Slot | None, new: Slot | None) -> ShapeChange | None:
+    if old == new:
+        return None
+    if old is None or new is None:
+        slot = old or new
+        assert slot
+        return ShapeChange(name, "removed" if old else "added", old and old.shape, new and new.shape, slot.is_buffer)
+    # A lazy parameter took its shape, or FSDP2 swapped a shard for its unsharded copy.
+    if old.shape is None or (old.shape == new.shape and old.is_distributed != new.is_distributed):
+        return None
+    change = "resized" if old.identity == new.identity else "replaced"
+    return ShapeChange(name, change, old.shape, new.shape, new.is_buffer)  # type: ignore[arg-type]
+
+
+def _was_emptied(change: ShapeChange) -> bool:
+    return change.change == "resized" and not change.is_buffer and (0,) in (change.old_shape, change.new_shape)

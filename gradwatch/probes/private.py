@@ -1,0 +1,54 @@
+"""The private torch names that the probes rest on, checked at each attach."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+_IN_BACKWARD = "_C._current_graph_task_id"
+_IN_FUNCTORCH = "_C._are_functorch_transforms_active"
+
+_NEEDS = {
+    "forward": (
+        "nn.Module._compiled_call_impl",
+        "nn.Module._wrapped_call_impl",
+        "nn.Module._call_impl",
+        "_C._get_tracing_state",
+        "fx._symbolic_trace._is_fx_tracing_flag",
+        _IN_BACKWARD,
+        _IN_FUNCTORCH,
+    ),
+    "backward": ("autograd._engine_run_backward", _IN_BACKWARD, _IN_FUNCTORCH),
+    "step": (
+        "optim.Optimizer.profile_hook_step",
+        "optim.optimizer.register_optimizer_step_pre_hook",
+        "optim.optimizer.register_optimizer_step_post_hook",
+    ),
+    "node_count": ("_C._autograd._get_sequence_nr",),
+    "saved_tensors": ("_C._autograd.SavedTensor.data", "_C._autograd.SavedTensor.unpack_hook"),
+}
+PROBES = tuple(_NEEDS)
+_ABSENT = object()
+
+
+def find(dotted: str, default: Any = None) -> Any:
+    """The object at `torch.<dotted>`."""
+    found: Any = torch
+    path = "torch"
+    for part in dotted.split("."):
+        path = f"{path}.{part}"
+        # torch.optim deletes the names of its submodules.
+        found = getattr(found, part, sys.modules.get(path, _ABSENT))
+        if found is _ABSENT:
+            return default
+    return found
+
+
+def missing(probe: str) -> str | None:
+    """Why the probe cannot work on this torch, or None if it can."""
+    for dotted in _NEEDS[probe]:
+        if find(dotted, _ABSENT) is _ABSENT:
+            return f"torch {torch.__version__} has no torch.{dotted}"
+    return None

@@ -1,0 +1,173 @@
+"""Finds the line that changes a variable, by reading the user's source for stores and mutating calls."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Literal
+
+from gradwatch.probes import frames, heap
+from gradwatch.probes.places import Trail
+from gradwatch.records import Site
+
+# "adds": append and the like; "accumulates": += or x = f(x); "stores": x[key] = ...; "assigns": x = ...
+Effect = Literal["adds", "accumulates", "stores", "assigns", "calls"]
+
+_ADDERS = frozenset(
+    {"append", "appendleft", "extend", "extendleft", "add", "insert", "update", "setdefault", "put", "put_nowait"}
+    | {"push", "heappush", "insort"}
+)
+_WEIGHTS: dict[Effect, int] = {"adds": 6, "accumulates": 6, "stores": 5, "assigns": 2, "calls": 0}
+_MOST_FILES = 12
+_MOST_LINES = 5000
+
+
+@dataclass(frozen=True)
+class Statement:
+    file: str
+    line: int
+    function: str
+    function_line: int
+    # The words of the changed expression: `self.meters["loss"].total` has self, meters, loss, total.
+    target: tuple[str, ...]
+    effect: Effect
+    # The words of the right-hand side, or of the call's arguments.
+    uses: frozenset[str]
+
+    def site(self) -> Site:
+        return frames.site(self.file, self.line, self.function)
+
+
+def user_files(stack: Iterable[FrameType], owners: Iterable[object] = ()) -> list[str]:
+    """The files of the owners' classes, then those on the stack."""
+    kinds = {id(kind): kind for kind in (owner if type(owner) is type else type(owner) for owner in owners)}
+    files = [file for kind in kinds.values() for file in _files_of(kind)]
+    files += [frame.f_code.co_filename for frame in stack]
+    return [file for file in dict.fromkeys(files) if frames.origin(file) == "user"]
+
+
+def _files_of(kind: type) -> Iterator[str]:
+    """By its methods, because a notebook's classes have no module file."""
+    for base in heap.bases(kind):
+        file = heap.class_file(base)
+        if file is None or frames.origin(file) == "user":
+            for member in list(heap.class_attributes(base).values()):
+                if type(member) is type(_files_of):
+                    yield member.__code__.co_filename  # type: ignore[attr-defined]
+
+
+def statements(files: Sequence[str]) -> Iterator[Statement]:
+    for file in files[:_MOST_FILES]:
+        lines = linecache.getlines(file)
+        if len(lines) <= _MOST_LINES:
+            yield from _parse(file, "".join(lines))
+
+
+def changing(trail: Trail, files: Sequence[str], aliases: Sequence[str] = ()) -> Statement | None:
+    """The statement most likely to add to the object at the end of a trail."""
+    names, codes = trail.names(), list(trail.codes())
+    own_files = user_files((), [step.value for step in reversed(trail.steps()[:-1])])
+    own_files = [code.co_filename for code in codes if frames.origin(code.co_filename) == "user"] + own_files
+    ordered = list(dict.fromkeys([*own_files, *files]))
+    scored = (
+        (_score(statement, names, aliases, codes) - ordered.index(statement.file) / 100, statement)
+        for statement in statements(ordered)
+    )
+    score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
+    return best if score > 0 else None
+
+
+def _score(statement: Statement, names: list[str], aliases: Sequence[str], codes: list[CodeType]) -> float:
+    target = statement.target
+    if not target or not names:
+        return 0
+    weight = _WEIGHTS[statement.effect] - (1.5 if statement.function == "__init__" else 0)
+    if statement.effect == "assigns" and not statement.uses:
+        weight -= 1
+    in_scope = any(
+        code.co_filename == statement.file and code.co_name == statement.function for code in codes
+    )
+    shared = len(set(target) & set(names))
+    if target[-1] == names[-1] or (len(target) == 1 and target[0] in aliases):
+        # A bare name in some other function is likely to be another variable.
+        unrelated = len(target) == 1 and len(names) > 1 and target[0] not in aliases
+        return 10 + weight + shared + in_scope * 2 - unrelated * 7 if statement.effect != "calls" else 3
+    if target[-1] in names[1:] or (target[-1] == names[0] and target[-1] != "self"):
+        # `totals[key] += loss`, for the path totals["loss"]; or a call into the library object that holds it.
+        position = names.index(target[-1])
+        if statement.effect in ("adds", "accumulates", "stores"):
+            return 7 + weight + position / 10
+        return 1 + position / 10 if statement.effect == "calls" else 0
+    return 0
+
+
+@functools.lru_cache(maxsize=32)
+def _parse(file: str, text: str) -> tuple[Statement, ...]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):  # a notebook's magics, or a file edited since it was loaded
+        return ()
+    found = []
+    pending: list[tuple[ast.AST, str, int]] = [(tree, "<module>", 0)]
+    while pending:
+        node, function, function_line = pending.pop()
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            function, function_line = node.name, node.lineno
+        for target, effect, sources in _effects(node):
+            uses = frozenset(word for source in sources for word in _all_words(source))
+            words = _words(target)
+            if effect == "assigns" and words and words[-1] in uses:
+                effect = "accumulates"
+            found.append(Statement(file, target.lineno, function, function_line, words, effect, uses))
+        pending += [(child, function, function_line) for child in ast.iter_child_nodes(node)]
+    return tuple(sorted(found, key=lambda statement: statement.line))
+
+
+def _effects(node: ast.AST) -> Iterator[tuple[ast.expr, Effect, Sequence[ast.expr]]]:
+    if isinstance(node, ast.AugAssign):
+        yield node.target, "accumulates", [node.value]
+    elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+        pending = list(node.targets) if isinstance(node, ast.Assign) else [node.target]
+        for target in pending:
+            if isinstance(target, (ast.Tuple, ast.List)):
+                pending += target.elts
+            else:
+                yield target, "stores" if isinstance(target, ast.Subscript) else "assigns", [node.value]
+    elif isinstance(node, ast.Call):
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        yield node.func, "calls", arguments + [ast.Name(k.arg) for k in node.keywords if k.arg]
+        if isinstance(node.func, ast.Attribute):
+            method = node.func.attr
+            if method in ("heappush", "insort") and node.args:
+                yield node.args[0], "adds", arguments
+            elif method in _ADDERS:
+                yield node.func.value, "adds", arguments
+            elif method.endswith("_") and method not in ("zero_", "detach_", "requires_grad_") and method[0] != "_":
+                yield node.func.value, "accumulates", arguments
+
+
+def _words(expression: ast.expr) -> tuple[str, ...]:
+    if isinstance(expression, ast.Name):
+        return (expression.id,)
+    if isinstance(expression, ast.Attribute):
+        return (*_words(expression.value), expression.attr)
+    if isinstance(expression, ast.Subscript):
+        key = expression.slice
+        literal = (key.value,) if isinstance(key, ast.Constant) and isinstance(key.value, str) else ()
+        return (*_words(expression.value), *literal)
+    if isinstance(expression, ast.Call) and isinstance(expression.func, ast.Attribute):
+        return _words(expression.func.value)  # history.setdefault(key, []).append(...)
+    return ()
+
+
+def _all_words(expression: ast.expr) -> Iterator[str]:
+    for node in ast.walk(expression):
+        if isinstance(node, (ast.Name, ast.Attribute)):
+            yield node.id if isinstance(node, ast.Name) else node.attr

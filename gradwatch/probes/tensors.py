@@ -1,0 +1,141 @@
+"""Reads any kind of tensor without changing it. Callers switch off `__torch_function__` first."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim import Optimizer
+
+from gradwatch.probes.private import find
+from gradwatch.records import Shape
+
+Node = Any
+
+# The C descriptors, so that no property of a subclass runs.
+_BASE: Any = Tensor.__mro__[1]
+read_shape = _BASE.shape.__get__
+read_grad = _BASE.grad.__get__
+_read_node = _BASE.grad_fn.__get__
+_read_base = _BASE._base.__get__
+_read_version = _BASE._version.__get__
+_dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
+
+
+def is_tensor(value: object) -> bool:
+    """`isinstance` would run a `__class__` property."""
+    return issubclass(type(value), Tensor)
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def shape_of(tensor: Tensor) -> Shape | None:
+    try:
+        return tuple(map(int, read_shape(tensor)))
+    except RuntimeError:  # a nested tensor
+        return None
+
+
+def version_of(tensor: Tensor) -> int:
+    try:
+        return int(_read_version(tensor))
+    except RuntimeError:  # an inference tensor
+        return 0
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """`grad_fn`. Reading that of a view whose base was written to would rebuild it, so the base's stands in."""
+    base = _read_base(tensor)
+    return _read_node(base if base is not None and version_of(tensor) else tensor)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for tensors that have no plain memory: sparse, meta, and most subclasses."""
+    try:
+        storage: torch.UntypedStorage = _BASE.untyped_storage(tensor)
+        return storage if storage.data_ptr() else None
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def storage_keys(tensors: Iterable[Tensor]) -> set[int]:
+    return {storage._cdata for storage in map(storage_of, tensors) if storage is not None}
+
+
+def witness(tensor: Tensor) -> StorageWeakRef | None:
+    """Equal for tensors on the same memory. An id can come back, and a weakref would break `swap_tensors`."""
+    storage = storage_of(tensor)
+    return None if storage is None else StorageWeakRef(storage)
+
+
+def tensors_in(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+class Tally:
+    """Counts tensors, and their bytes by device, once for each storage."""
+
+    def __init__(self, excluded: Iterable[int] = ()) -> None:
+        self.tensors = 0
+        self.bytes: Counter[str] = Counter()
+        self._counted = set(excluded)
+
+    def add(self, tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if storage is not None and storage._cdata not in self._counted:
+            self._counted.add(storage._cdata)
+            self.tensors += 1
+            self.bytes[str(storage.device)] += storage.nbytes()
+
+
+def may_read_values() -> bool:
+    """Reading values runs operators and waits for the device, which some modes would record or forbid."""
+    if _dispatch_modes():
+        return False
+    if not torch.cuda.is_initialized():
+        return True
+    return not torch.cuda.is_current_stream_capturing() and not torch.cuda.get_sync_debug_mode()
+
+
+def checksum(tensor: Tensor) -> tuple[object, ...] | None:
+    """Differs when the values have moved; None where they cannot be read."""
+    if storage_of(tensor) is None or tensor.is_quantized or tensor.is_nested or not may_read_values():
+        return None
+    values = tensor.detach()
+    # Sums of a strided sample are cheap, and in float64 they show the smallest update.
+    sample = spread(values, 4096).to("cpu", torch.complex128 if values.is_complex() else torch.float64)
+    whole = values.sum().item() if values.dtype in (torch.float32, torch.float64) else None
+    return repr(sample.sum().item()), repr(sample.abs().sum().item()), repr(whole)
+
+
+def spread(tensor: Tensor, most: int) -> Tensor:
+    """A flat view of up to about `most` elements, in memory order; always the same ones."""
+    dense = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    while not dense.is_contiguous() and dense.numel() > most:
+        dense = dense[0] if dense.dim() > 1 else dense[:most]
+    flat = dense.reshape(-1)
+    stride = -(-flat.numel() // most)
+    # A stride that shares a factor with the row length would see only some columns.
+    while stride > 1 and any(stride % prime == 0 for prime in (2, 3, 5, 7)):
+        stride += 1
+    return flat[:: max(stride, 1)]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A walk's short-lived objects would otherwise set off full collections, which take seconds on a large heap."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
