@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-_PARTS = 6
+_PARTS = 8
 _SHORTEST_SPAN = 12
 _SPAN_RATIO = 1.12
 # How far one part's climb may stray from the others'.
@@ -105,7 +105,7 @@ class Trend:
                 steepest = rise
             if any(rise.growth < 1.3 * tooth.growth and rise.span < 2 * tooth.span for tooth in self._teeth):
                 continue
-            if chosen is None or rise.bytes_per_step > 1.5 * chosen.bytes_per_step:
+            if chosen is None or (rise.bytes_per_step > 1.5 * chosen.bytes_per_step and rise.growth > chosen.growth / 3):
                 chosen = rise
         known = self._steepest
         if steepest and (
