@@ -55,7 +55,8 @@ def _execute(command: Sequence[str], is_module: bool) -> None:
     target, *arguments = command
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.modules["__main__"] = main
+    # multiprocessing is loaded already, with an alias for the old `__main__`. Spawned workers pickle by that name.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     sys.argv[:] = ["-m" if is_module else target, *arguments]
     adds_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     if adds_folder:

@@ -90,19 +90,20 @@ def test_a_signal_reaches_the_script(handler, status):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
-def test_workers_find_the_scripts_functions(method):
+def test_workers_share_the_scripts_functions_and_classes(method):
     write(
         "train.py",
         f"""
-        import multiprocessing, sys
+        import collections, multiprocessing, sys
+        Result = collections.namedtuple("Result", "square argv")
         def work(x):
-            return x * x, sys.argv
+            return Result(x * x, sys.argv)
         if __name__ == "__main__":
             with multiprocessing.get_context({method!r}).Pool(1) as pool:
-                print(pool.map(work, [3]))
+                print(pool.map_async(work, [3]).get(60))
         """,
     )
-    assert assert_same("train.py", "a").stdout == "[(9, ['train.py', 'a'])]\n"
+    assert assert_same("train.py", "a").stdout == "[Result(square=9, argv=['train.py', 'a'])]\n"
 
 
 @pytest.mark.parametrize(
