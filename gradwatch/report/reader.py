@@ -88,7 +88,7 @@ def read_log(path: Path, problems: list[str]) -> Recording:
             data = _parse(line)
             if data is None:
                 # A killed writer leaves half of its last line.
-                if number == lines[-1][0]:
+                if number == lines[-1][0] and not text.endswith(("\n", "\r")):
                     break
                 raise ValueError("it is not a JSON object")
             if data.get("type") == "header" and data != header:

@@ -102,6 +102,11 @@ def test_damage_is_named_and_the_rest_is_kept(report, tmp_path):
     assert "metrics.jsonl is not a gradwatch run log" in err
 
 
+def test_a_last_line_that_was_finished_but_spoiled_is_not_taken_for_a_cut(report, tmp_path):
+    (tmp_path / "log.jsonl").write_bytes(CLEAN.rstrip() + b",\n")
+    assert "skipped 1 damaged line (line 11: it is not a JSON object)" in report(tmp_path)[2]
+
+
 def test_bad_paths_are_named(report, tmp_path):
     assert "holds no run log" in report(tmp_path)[2]
     assert "cannot read missing: No such file" in report("missing")[2]

@@ -99,11 +99,11 @@ def pipeline_with_many_microbatches(attach):
     return pipeline(attach, ScheduleGPipe, 32)
 
 
-def megatron_habits(attach):
+def megatron_habits(attach, dtype=torch.bfloat16):
     """Outputs emptied before a backward on the engine itself, `.grad` moved to a buffer, and fp32 shards stepped."""
-    model = network().bfloat16()
+    model = network().to(dtype)
     buffers = [torch.zeros(parameter.numel()) for parameter in model.parameters()]
-    shards = [parameter.detach().float().view(-1).chunk(2)[dist.get_rank()].clone() for parameter in model.parameters()]
+    shards = [parameter.detach().view(-1).chunk(2)[dist.get_rank()].float() for parameter in model.parameters()]
     optimizer = torch.optim.AdamW(shards, lr=1e-6)
     accumulators = []
     for parameter, buffer in zip(model.parameters(), buffers, strict=True):
@@ -116,7 +116,7 @@ def megatron_habits(attach):
         accumulators[-1].register_hook(move_gradient)
     attach(model, optimizer)
     for _ in range(STEPS):
-        outputs = [model(torch.randn(4, 8).bfloat16()) for _ in range(4)]
+        outputs = [model(torch.randn(4, 8).to(dtype)) for _ in range(4)]
         while outputs:
             output = outputs.pop(0)
             gradient, output.data = output.detach().clone(), torch.empty(1, dtype=output.dtype)
@@ -127,6 +127,36 @@ def megatron_habits(attach):
         for parameter, shard, buffer in zip(model.parameters(), shards, buffers, strict=True):
             parameter.data.view(-1).chunk(2)[dist.get_rank()].copy_(shard)
             buffer.zero_()
+    return model
+
+
+def megatron_habits_in_fp32(attach):
+    """The shards are then views of the parameters."""
+    return megatron_habits(attach, torch.float32)
+
+
+def zero2_habits(attach):
+    """Parameters are views of flat buffers, and the optimizer steps one group's partition at a time."""
+    model = network()
+    layers = [list(model[index].parameters()) for index in (0, 1, 3)]
+    optimizer = torch.optim.AdamW([{"params": layer} for layer in layers])
+    attach(model, optimizer)
+    groups, flats = optimizer.param_groups, []
+    for group, layer in zip(groups, layers, strict=True):
+        flats.append(nn.utils.parameters_to_vector(layer).detach())
+        nn.utils.vector_to_parameters(flats[-1], layer)
+        group["params"] = [flats[-1].chunk(2)[dist.get_rank()].clone().requires_grad_()]
+    for _ in range(STEPS):
+        model(torch.randn(4, 8)).square().mean().backward()
+        gradients = [torch.cat([parameter.grad.view(-1) for parameter in layer]) for layer in layers]
+        model.zero_grad()
+        for group, flat, gradient in zip(groups, flats, gradients, strict=True):
+            (partition,) = group["params"]
+            partition.grad = gradient.chunk(2)[dist.get_rank()]
+            optimizer.param_groups = [group]
+            optimizer.step()
+            optimizer.param_groups, partition.grad = groups, None
+            flat.chunk(2)[dist.get_rank()].copy_(partition.detach())
     return model
 
 
@@ -162,5 +192,7 @@ STRATEGIES = (
     pipeline,
     pipeline_with_many_microbatches,
     megatron_habits,
+    megatron_habits_in_fp32,
+    zero2_habits,
     zero3_habits,
 )

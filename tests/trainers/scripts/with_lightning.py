@@ -21,6 +21,10 @@ class Classifier(lightning.LightningModule):
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
         self.losses = []
 
+    def on_fit_start(self):
+        if "attach" in sys.argv:
+            gradwatch.attach(self)
+
     def training_step(self, batch, _):
         loss = self.criterion(self.head(self.body(batch[0])), batch[1])
         self.log("loss", loss, on_epoch=True)
@@ -39,8 +43,6 @@ class Classifier(lightning.LightningModule):
 torch.manual_seed(0)
 data = TensorDataset(torch.randn(320, 8), torch.randint(2, (320,)))
 model = Classifier()
-if "attach" in sys.argv:
-    gradwatch.attach(model)
 trainer = lightning.Trainer(
     accelerator="cpu",
     max_epochs=3,
