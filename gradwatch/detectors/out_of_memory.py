@@ -26,7 +26,8 @@ RULE = Rule(
     after="for part in batch.chunk(4):\n    (model(part).mean() / 4).backward()",
     false_alarms=(
         "An error that cuDNN or a batch-size finder catches is not reported if training goes on. One that leaves "
-        "a `with gradwatch.attach(...)` block is, even if it is caught further out."
+        "a `with gradwatch.attach(...)` block is, even if your own code catches it further out: attach outside "
+        "the retry loop."
     ),
 )
 
@@ -38,6 +39,8 @@ _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "P
 _SIZE = rf"(\d+(?:\.\d*)?) ({'|'.join(_UNITS)})"
 # Growth of this share of the memory in use makes a leak the likeliest cause.
 _LEAK_SHARE = 0.1
+# Less free cache than this share of the memory in use is normal, and no setting wins it back.
+_STRANDED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def check(failure: Failure, scene: Scene, fatal: bool) -> Finding:
     return RULE.finding(
         "critical" if fatal else "info",
         device,
-        message if fatal else f"{message}; the error was caught, but no step followed",
+        message if fatal else f"{message}; the error may have been handled, but no step followed",
         fix=_advice(failure, scene, used or 0, holders),
         site=scene.site,
         notes=[f"{name}: {text}" for name, text in notes.items() if text],
@@ -141,7 +144,7 @@ def _advice(failure: Failure, scene: Scene, used: int, holders: Sequence[tuple[i
     if max(growth, scene.rise.growth if scene.rise else 0) > _LEAK_SHARE * used > 0:
         suspect = f"`{holders[0][1].path}`" if holders else "what the loop keeps from every step"
         return f"memory grew from step to step, so a smaller batch only delays this: look at {suspect}"
-    if failure.cached and failure.cached > max(requested, (1 / 10) * used):
+    if failure.cached and failure.cached > max(requested, _STRANDED_SHARE * used):
         return f"the cache had room, but not in one piece: {packing_advice(scene.expandable)}"
     if failure.device == "cpu":
         return "use a smaller batch or fewer loader workers, or ask for more memory"

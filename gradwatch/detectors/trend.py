@@ -69,6 +69,8 @@ class Trend:
         if self._steepest and used < self._steepest.floor - self._steepest.growth / 2:
             self._remember_tooth(self._steepest)
             self._steepest = None
+            # A forecast must not outlast the memory that it was made from.
+            self._next_look = step
         if step < self._next_look and used <= self._look_above:
             return False
         self._merge(step)
@@ -105,7 +107,9 @@ class Trend:
                 steepest = rise
             if any(rise.growth < 1.3 * tooth.growth and rise.span < 2 * tooth.span for tooth in self._teeth):
                 continue
-            if chosen is None or (rise.bytes_per_step > 1.5 * chosen.bytes_per_step and rise.growth > chosen.growth / 3):
+            if chosen is None or (
+                rise.bytes_per_step > 1.5 * chosen.bytes_per_step and rise.growth > chosen.growth / 3
+            ):
                 chosen = rise
         known = self._steepest
         if steepest and (

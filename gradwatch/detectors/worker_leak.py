@@ -19,7 +19,7 @@ def is_leak(rise: Rise) -> bool:
 
 
 def check(rise: Rise, workers: int, datasets: Sequence[tuple[str, Site | None]]) -> Finding:
-    who = count(workers, "DataLoader worker" if datasets else "worker process").replace("processs", "processes")
+    who = count(workers, "DataLoader worker" if datasets else "worker")
     return RULE.finding(
         "warning",
         "DataLoader workers" if datasets else "worker processes",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -97,6 +98,8 @@ class MemoryMonitor:
         return tuple(forecast for forecast in forecasts if forecast)
 
     def _read_allocator(self) -> tuple[tuple[DeviceMemory, ...], int | None]:
+        if not self._allocator.has_statistics:
+            self._context.guard.off("cuda", f"the {self._allocator.backend} allocator keeps no statistics")
         self._devices, pinned = self._allocator.read()
         known = self._allocator.devices
         if len(known) != len(self._outlooks):
@@ -110,10 +113,10 @@ class MemoryMonitor:
         gpus = self._nvml.readings()
         if gpus is not self._gpus:
             self._gpus = gpus
-            used = {gpu.device: gpu.used_bytes for gpu in gpus}
-            for memory in self._devices:
-                if (amount := used.get(memory.device)) is not None:
-                    known[memory.device].note_outside(amount - memory.reserved_bytes)
+            reserved = {memory.device: memory.reserved_bytes for memory in self._devices}
+            for gpu in gpus:
+                if gpu.total_bytes and gpu.used_bytes is not None and gpu.device in reserved:
+                    known[gpu.device].note_free(gpu.total_bytes - gpu.used_bytes, reserved[gpu.device])
         return self._devices, pinned
 
     def _breakdown(self, in_use: Mapping[str, int], mid_step: bool = False) -> tuple[MemoryUse, ...]:
@@ -160,9 +163,14 @@ class MemoryMonitor:
         if error is None and isinstance(leaving, SystemExit) and leaving.code:
             error = leaving
         unsettled, self._unsettled = self._unsettled, None
-        if found := _out_of_memory_in(error):
-            failure, scene = self._examine(*found)
-        elif unsettled and unsettled[0] == self._context.step():
+        if oom.inside_batch_size_finder():
+            return
+        found = _out_of_memory_in(error)
+        # detach() in a `finally` block cannot be told from one in an `except` block that goes on to retry.
+        if seen := found or _out_of_memory_in(leaving):
+            failure, scene = self._examine(*seen)
+        elif unsettled and unsettled[0] == self._context.step() and (error or not threading.main_thread().is_alive()):
+            # The process is ending, and whoever caught the error took no further step.
             _, failure, scene = unsettled
         else:
             return

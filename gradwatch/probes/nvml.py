@@ -127,7 +127,8 @@ class _Driver:
 def _ask(pynvml: Any, function: Callable[..., Any], *arguments: object) -> Any:
     try:
         return function(*arguments)
-    except pynvml.NVMLError:
+    # A driver that is older than the binding gives the second, which is no NVMLError.
+    except (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError)):
         return None
 
 

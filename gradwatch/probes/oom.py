@@ -1,4 +1,4 @@
-"""The allocator snapshot of a post-mortem, in the format of PyTorch's memory viewer."""
+"""What a post-mortem asks of the process: whether someone will retry, and a snapshot for PyTorch's memory viewer."""
 
 from __future__ import annotations
 
@@ -8,8 +8,16 @@ from pathlib import Path
 
 import torch
 
+from gradwatch.probes import frames
+
 # An event with its Python stack takes a few KiB.
 _EVENTS = 5000
+_BATCH_SIZE_FINDERS = ("accelerate.utils.memory", "tuner.batch_size_scaling")
+
+
+def inside_batch_size_finder() -> bool:
+    """Whether a caller further out is known to catch the error and try a smaller batch."""
+    return any(str(frame.f_globals.get("__name__")).endswith(_BATCH_SIZE_FINDERS) for frame in frames.stack())
 
 
 class History:

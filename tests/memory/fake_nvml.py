@@ -1,7 +1,7 @@
 """Builds the stand-in NVML library and puts it under the real `pynvml` binding.
 
-    driver = install(build(folder))    # build() needs gcc; install() works in any process
-    driver.set(used_bytes=70 * 2**30, power_error=3)
+driver = install(build(folder))    # build() needs gcc; install() works in any process
+driver.set(used_bytes=70 * 2**30, power_error=3)
 """
 
 import ctypes

@@ -1,6 +1,6 @@
 """Seeded synthetic memory curves with known answers, and a replay that scores the forecast on them.
 
-    python -m tests.memory.traces [COUNT [FIRST_SEED]]
+python -m tests.memory.traces [COUNT [FIRST_SEED]]
 """
 
 import sys
