@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -33,6 +34,14 @@ class Settings:
     token: str | None = None
     host_memory_limit: int | None = None
     oom_snapshot: bool = False
+
+    def ignores(self, kind: str, subject: str) -> bool:
+        for pattern in self.ignore:
+            ignored, _, glob = pattern.partition(":")
+            # A subject such as meters["loss"] is no glob for itself.
+            if ignored == kind and (glob in ("", subject) or fnmatchcase(subject, glob)):
+                return True
+        return False
 
 
 def switched_on(variable: str) -> bool:

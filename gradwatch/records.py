@@ -73,7 +73,7 @@ class Rule:
     """A kind of finding, with the text that `gradwatch explain` and the docs show."""
 
     kind: str
-    family: Literal["leak", "desync", "memory", "notice"]
+    family: Literal["leak", "desync", "memory"]
     summary: str
     meaning: str
     harm: str

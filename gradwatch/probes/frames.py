@@ -115,10 +115,10 @@ def selves(frames: Iterable[FrameType]) -> Iterator[torch.nn.Module]:
 
 
 def variable_name(value: object) -> str | None:
-    """What the nearest of the user's frames calls this object."""
-    for frame in stack():
+    """What the user calls this object. A caller's name says more than that of a function's argument."""
+    for frame in reversed(list(stack())):
         if origin(frame.f_code.co_filename) == "user":
             for name, held in variables(frame).items():
-                if held is value and name != "self":
+                if held is value and name != "self" and name[0] != "_":
                     return name
     return None

@@ -96,6 +96,20 @@ def saved_tensors(nodes: Iterable[Node]) -> Iterator[Tensor]:
                     yield data
 
 
+def unpack_errors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor | None, str]]:
+    """Each saved tensor that a backward would refuse, with torch's reason. The tensor is None once it is freed."""
+    for node in nodes:
+        custom = issubclass(type(node), BackwardCFunction)
+        slots = dict(saved_slots(node))
+        if any(slot.unpack_hook for slot in slots.values()):  # unpacking would run the user's code
+            continue
+        for name in ("tensors",) if custom else (name.removeprefix(_SAVED) for name in _saved_names[type(node)]):
+            try:
+                getattr(node, "saved_tensors" if custom else f"_saved_{name}")
+            except RuntimeError as error:
+                yield node, slots[name].data if name in slots else None, str(error)
+
+
 def context_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
     """The tensors that a custom Function keeps as attributes of its ctx, which is the node itself."""
     if issubclass(type(node), BackwardCFunction):

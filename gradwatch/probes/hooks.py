@@ -49,7 +49,7 @@ _thread = _Thread()
 _lock = threading.RLock()
 _observers: tuple[Observer, ...] = ()
 _members: dict[int, tuple[Observer, weakref.ref[nn.Module]]] = {}
-_scout: Callable[[nn.Module], None] | None = None
+_scout: Callable[[nn.Module | Optimizer], None] | None = None
 _undo: list[Callable[[], object]] = []
 _graph_task = private.find("_C._current_graph_task_id", lambda: -1)
 _in_functorch = private.find("_C._are_functorch_transforms_active")
@@ -89,8 +89,13 @@ def cover(observer: Observer, module: nn.Module) -> None:
     _members[key] = (observer, weakref.ref(module, functools.partial(_members.pop, key)))
 
 
-def set_scout(scout: Callable[[nn.Module], None] | None) -> None:
-    """`scout` is shown each module that no observer covers, just before an outermost call of it."""
+def watcher_of(module: nn.Module) -> Observer | None:
+    entry = _members.get(id(module))
+    return entry[0] if entry else None
+
+
+def set_scout(scout: Callable[[nn.Module | Optimizer], None] | None) -> None:
+    """`scout` is shown each uncovered module before an outermost call of it, and each optimizer before its step."""
     global _scout
     with _lock:
         _scout = scout
@@ -136,8 +141,7 @@ def _observer_of(module: nn.Module) -> tuple[Observer | None, nn.Module]:
         module = module.__dict__["_modules"].get("_orig_mod", module)
     if _scout and id(module) not in _members and not (_thread.in_scouted_call or _thread.busy):
         _scout(module)
-    entry = _members.get(id(module))
-    return entry[0] if entry else None, module
+    return watcher_of(module), module
 
 
 @shell
@@ -212,6 +216,8 @@ def _begin_step(optimizer: Optimizer, frame: FrameType, has_closure: bool) -> No
             return
         outer = outer.f_back
     _thread.step_frame = id(frame)
+    if _scout and not _thread.busy:
+        _scout(optimizer)
     for observer in _observers:
         deliver(observer, "before_step", optimizer, has_closure)
 
@@ -231,6 +237,18 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             deliver(observer, "after_step", optimizer)
 
 
+@opaque
+def _note_registration(module: nn.Module, name: str) -> None:
+    if observer := watcher_of(module):
+        deliver(observer, "registered", module, name)
+
+
+@shell
+def _registered(module: nn.Module, name: str, value: object) -> None:
+    if not is_compiling():
+        _note_registration(module, name)
+
+
 def _update_patches() -> None:
     if not _observers and not _scout:
         while _undo:
@@ -239,6 +257,8 @@ def _update_patches() -> None:
         for probe, install in (("forward", _patch_forward), ("backward", _patch_backward), ("step", _patch_step)):
             if not private.missing(probe):
                 install()
+        _undo.append(nn.modules.module.register_module_parameter_registration_hook(_registered).remove)
+        _undo.append(nn.modules.module.register_module_module_registration_hook(_registered).remove)
 
 
 def _patch_forward() -> None:

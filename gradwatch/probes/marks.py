@@ -21,7 +21,7 @@ _watch_numbers = itertools.count()
 class Mark:
     """Shared by the marked nodes of one step, or of one validation batch."""
 
-    __slots__ = ("__weakref__", "freed", "retired", "step", "validation", "weight")
+    __slots__ = ("__weakref__", "freed", "retired", "step", "used", "validation", "weight")
 
     def __init__(self, step: int, validation: bool, weight: int) -> None:
         self.step = step
@@ -30,6 +30,8 @@ class Mark:
         # A backward has run without retain_graph, so the saved tensors are gone.
         self.freed = False
         self.retired = False
+        # A walk has met it on the way of a backward.
+        self.used = False
 
 
 class Marks:
@@ -57,10 +59,6 @@ class Marks:
         if mark.weight:
             live = self._exact if mark.weight == 1 else self._retired.setdefault(mark.weight, set())
             live.add(weakref.ref(mark, live.discard))
-
-    def reinstate(self, mark: Mark) -> None:
-        mark.retired = False
-        self._retired.get(mark.weight, set()).discard(weakref.ref(mark))
 
     def count(self) -> int:
         if len(self._retired) == 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -64,8 +65,8 @@ class ModelView:
         self.elements = 0
         # Parameters are flattened or emptied between uses, so their shapes and identities say nothing.
         self.sharded = False
-        # Wrapped in DistributedDataParallel.
-        self.replicated = False
+        # The thread that trains it, which alone may read its gradients.
+        self.trainer: threading.Thread | None = None
         self._on_module = on_module
         self._names: list[str] = []
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -73,6 +74,13 @@ class ModelView:
         self._has_shape: list[bool] = []
         self._shapes: list[torch.Size] = []
         self.rescan()
+
+    def roots(self) -> list[tuple[str, nn.Module]]:
+        """The model; or, where it was a wrapper or a container that has been dropped, its parts that live on."""
+        if (model := self.model()) is not None:
+            return [(self.prefix, model)]
+        inner = {id(child) for _, module in self.modules() for child in module._modules.values()}
+        return [(name, module) for name, module in self.modules() if id(module) not in inner]
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         for name, reference in zip(self._names, self._modules, strict=True):
@@ -107,12 +115,11 @@ class ModelView:
     def rescan(self) -> list[tuple[ShapeChange, Slot | None]]:
         """What changed since the last scan, each with the slot as it was."""
         model = self.model()
-        modules = [] if model is None else list(named_modules(model, self.prefix))
+        modules = [found for name, root in self.roots() for found in named_modules(root, name)]
         known = set(map(id, map(_dereference, self._modules)))
         for _, module in modules:
             if id(module) not in known:
                 self._on_module(module)
-                self.replicated |= isinstance(module, nn.parallel.DistributedDataParallel)
         self._names = [name for name, _ in modules]
         self._modules = [weakref.ref(module) for _, module in modules]
         contents = self._contents()
@@ -129,7 +136,9 @@ class ModelView:
             if (change := _compare(name, before.get(name), self.slots.get(name)))
         ]
         self.sharded |= any(_was_emptied(change) for change, _ in changes)
-        return [] if model is None or self.sharded else changes
+        if model is None:
+            changes = [(change, slot) for change, slot in changes if change.change != "removed"]
+        return [] if self.sharded else changes
 
     def digest(self) -> int:
         return zlib.crc32(repr([slot.shape for slot in self._own()]).encode())

@@ -38,6 +38,8 @@ class Statement:
     effect: Effect
     # The words of the right-hand side, or of the call's arguments.
     uses: frozenset[str]
+    # It writes into the target's own memory: `x += y`, `x[i] = y` or `x.relu_()`.
+    in_place: bool
 
     def site(self) -> Site:
         return frames.site(self.file, self.line, self.function)
@@ -74,12 +76,28 @@ def changing(trail: Trail, files: Sequence[str], aliases: Sequence[str] = ()) ->
     own_files = user_files((), [step.value for step in reversed(trail.steps()[:-1])])
     own_files = [code.co_filename for code in codes if frames.origin(code.co_filename) == "user"] + own_files
     ordered = list(dict.fromkeys([*own_files, *files]))
-    scored = (
-        (_score(statement, names, aliases, codes) - ordered.index(statement.file) / 100, statement)
-        for statement in statements(ordered)
-    )
+    candidates = list(statements(ordered))
+    # After `kernel = self.buffer`, a write to `kernel` in that function is a write to the buffer.
+    nicknames = {
+        (statement.file, statement.function_line, statement.target)
+        for statement in candidates
+        if statement.effect == "assigns" and len(statement.target) == 1 and statement.uses.intersection(names[1:][-1:])
+    }
+
+    def rate(statement: Statement) -> float:
+        writes = statement.in_place or statement.effect == "adds"
+        by_nickname = writes and (statement.file, statement.function_line, statement.target) in nicknames
+        return max(_score(statement, names, aliases, codes), 15 * by_nickname) - ordered.index(statement.file) / 100
+
+    scored = ((rate(statement), statement) for statement in candidates)
     score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
     return best if score > 0 else None
+
+
+def best_match(candidates: Iterable[Statement], paths: Sequence[str]) -> Statement | None:
+    """Of statements that could have changed these parameters, the one that shares the most words with them."""
+    words = {word for path in paths for word in path.split(".")}
+    return max(candidates, key=lambda found: len(words.intersection(found.target)), default=None)
 
 
 def _score(statement: Statement, names: list[str], aliases: Sequence[str], codes: list[CodeType]) -> float:
@@ -122,10 +140,10 @@ def _parse(file: str, text: str) -> tuple[Statement, ...]:
             function, function_line = node.name, node.lineno
         for target, effect, sources in _effects(node):
             uses = frozenset(word for source in sources for word in _all_words(source))
-            words = _words(target)
+            words, in_place = _words(target), effect in ("accumulates", "stores")
             if effect == "assigns" and words and words[-1] in uses:
                 effect = "accumulates"
-            found.append(Statement(file, target.lineno, function, function_line, words, effect, uses))
+            found.append(Statement(file, target.lineno, function, function_line, words, effect, uses, in_place))
         pending += [(child, function, function_line) for child in ast.iter_child_nodes(node)]
     return tuple(sorted(found, key=lambda statement: statement.line))
 

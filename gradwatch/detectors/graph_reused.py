@@ -1,0 +1,65 @@
+"""Explains torch's "backward through the graph a second time"."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from gradwatch.records import Finding, Rule, Site
+
+RULE = Rule(
+    "graph_reused",
+    family="desync",
+    summary="A backward runs into a graph that an earlier one freed",
+    meaning=(
+        "Part of this graph was built before the last backward, which freed it: a state carried between steps, a "
+        "tensor computed once outside the loop, or a trunk shared by two losses."
+    ),
+    harm=(
+        'Backward fails with "Trying to backward through the graph a second time". Its advice, `retain_graph=True`, '
+        "usually turns the error into a leak."
+    ),
+    before="output, state = model(batch, state)",
+    after="output, state = model(batch, state.detach())",
+    false_alarms="None: it explains an error that torch raised. The variable is a best match.",
+)
+
+SIGN = "backward through the graph a second time"
+Form = Literal["carried", "written", "cached", "masked", "shared"]
+
+_WHY: dict[Form, tuple[str, str]] = {
+    "carried": (
+        "carries the history of an earlier step",
+        "cut the history between steps: {0} = {0}.detach()",
+    ),
+    "written": (
+        "is written in place each step, so it carries the history of an earlier step",
+        "write into a fresh tensor each step, or call {0}.detach_() between steps",
+    ),
+    "cached": (
+        "was computed before an earlier backward",
+        "compute it again for each backward, or use its .detach() wherever no gradient should flow through it",
+    ),
+    "masked": (
+        "is masked only when its layer is called, and the layer is not: it dates from before an earlier backward",
+        "set it to {0}_orig * {0}_mask before each forward, or mask it with torch.nn.utils.parametrize",
+    ),
+    "shared": (
+        "is shared with an earlier backward of this step",
+        "add the losses and call backward() once, or pass retain_graph=True to the first backward",
+    ),
+}
+
+
+def check(path: str | None, form: Form, site: Site | None, earlier: Site | None, backward: Site | None) -> Finding:
+    why, fix = _WHY[form]
+    notes = [f"the backward at {earlier} freed it"] if earlier else []
+    if backward and site:
+        notes.append(f"backward fails at {backward}: {backward.source}")
+    return RULE.finding(
+        "critical",
+        path or "unknown tensor",
+        f"{f'`{path}`' if path else 'a tensor in this graph'} {why}, whose graph has been freed",
+        fix=fix.format(path or "state"),
+        site=site or backward,
+        notes=notes,
+    )

@@ -1,0 +1,63 @@
+"""Plain data that monitors gather and that more than one rule reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradwatch.records import Shape, Site
+
+
+@dataclass(frozen=True)
+class Edit:
+    """The latest change to a parameter or buffer, which was first seen in `step`."""
+
+    name: str
+    old_shape: Shape | None
+    new_shape: Shape | None
+    step: int
+    in_place: bool
+
+    def __str__(self) -> str:
+        if self.old_shape is None or self.new_shape is None:
+            what = "added" if self.old_shape is None else "removed"
+        elif self.old_shape == self.new_shape:
+            what = "replaced"
+        else:
+            what = f"{'resized' if self.in_place else 'replaced, going'} from {self.old_shape} to {self.new_shape}"
+        when = "before the first step" if self.step == 1 else f"after step {self.step - 1}"
+        return f"`{self.name}` was {what} {when}"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is known of how some parameters came to change, and where the trouble shows."""
+
+    edits: tuple[Edit, ...] = ()
+    edit_site: Site | None = None
+    seen_at: Site | None = None
+
+    @property
+    def site(self) -> Site | None:
+        return self.edit_site or self.seen_at
+
+    def notes(self) -> list[str]:
+        notes = [str(edit) for edit in self.edits[:3]]
+        if self.edit_site and self.seen_at and self.edit_site != self.seen_at:
+            notes.append(f"it shows at {self.seen_at}: {self.seen_at.source}")
+        return notes
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """Something that belongs to a parameter and has another shape."""
+
+    name: str
+    shape: Shape
+    other_shape: Shape
+    # The key of the optimizer's state.
+    part: str = ""
+
+
+def names_of(misfits: Sequence[Misfit]) -> list[str]:
+    return list(dict.fromkeys(misfit.name for misfit in misfits))

@@ -1,0 +1,35 @@
+"""Chooses the steps on which costly evidence is gathered."""
+
+from __future__ import annotations
+
+import math
+
+_FIRST_STEPS = 8
+_LONGEST_INTERVAL = 1024
+
+
+class Sampler:
+    """Intervals are powers of two, so a rank that samples seldom does so on steps that the others sample too."""
+
+    def __init__(self, every: int | None, share: float, first_steps: int = _FIRST_STEPS) -> None:
+        self.interval = every or 1
+        self._fixed = every is not None
+        self._share = share
+        self._first_steps = first_steps
+        self._owed = 0
+
+    def insist(self, steps: int = 1) -> None:
+        self._owed = max(self._owed, steps)
+
+    def due(self, step: int) -> bool:
+        if self._owed:
+            self._owed -= 1
+            return True
+        return not step % self.interval or step <= self._first_steps
+
+    def spent(self, seconds: float, step: int, mean_step_seconds: float) -> None:
+        if not self._fixed:
+            affordable = 2 ** math.ceil(math.log2(max(seconds / max(self._share * mean_step_seconds, 1e-9), 1)))
+            # A short run is sampled often whatever it costs: it has few steps in which to show its faults.
+            early = 1 << max((step // self._first_steps).bit_length() - 1, 0)
+            self.interval = min(affordable, early, _LONGEST_INTERVAL)
