@@ -39,6 +39,8 @@ services:
     command:
       - --web.listen-address=127.0.0.1:9091
       - --persistence.file=
+      # The check reads every group at every push, which a few hundred ranks are enough to overload.
+      - --push.disable-consistency-check
 
   grafana:
     <<: *service

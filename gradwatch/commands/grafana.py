@@ -71,7 +71,15 @@ def _push(url: str, token: str) -> None:
             "grafana-client is missing. Install gradwatch with its [grafana] extra, "
             "apart from your training environment: it replaces urllib3"
         ) from None
-    grafana = GrafanaApi.from_url(url, credential=TokenAuth(token=token), timeout=_TIMEOUT_SECONDS)
+    # Not from_url(), which drops the brackets of an IPv6 address and needs a path to end in a slash.
+    parts = urlsplit(url)
+    grafana = GrafanaApi(
+        TokenAuth(token=token),
+        protocol=parts.scheme,
+        host=parts.netloc,
+        url_path_prefix=f"{parts.path}/".lstrip("/"),
+        timeout=_TIMEOUT_SECONDS,
+    )
     dashboards = [json.loads(path.read_bytes()) for path in sorted(assets.folder("dashboards").glob("*.json"))]
     subject = "the folder"
     try:

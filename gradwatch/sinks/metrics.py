@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CollectorRegistry, Metric
 
 from gradwatch.detectors import RULES
-from gradwatch.records import SEVERITIES, RunState, Status
+from gradwatch.records import RunState, Status
 
 # Fixed, because newer clients default to a version that Prometheus 2 does not name.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -44,7 +44,7 @@ HELP = {
     "memory_growth_per_step_bytes": "Steady growth of a device's memory in each step.",
     "memory_time_left_seconds": "Time until a device's memory reaches its limit at the present rate.",
     "findings_active": "Open findings.",
-    "finding_info": "1 for each open finding, the most severe first, up to a cap.",
+    "finding_info": "1 for each open finding, up to a cap.",
     "probe_up": "1 if the probe can see, 0 if it is off.",
     "overhead_seconds_total": "Time that the agent has spent on its own work.",
     "errors_total": "Errors inside the agent.",
@@ -162,17 +162,20 @@ def _findings(status: Status) -> Iterator[Sample]:
     counts = Counter({(kind, "info" if rule.family == "notice" else "warning"): 0 for kind, rule in RULES.items()})
     for finding in status.findings:
         counts[finding.kind, finding.severity] += finding.resolved_step is None
+        # If it was critical before, that series must end at 0: after a job's end, alerts go by the last values.
+        counts[finding.kind, "critical"] += 0
     for (kind, severity), count in counts.items():
         yield "findings_active", {"kind": kind, "severity": severity}, count
 
-    # Within a severity the kinds take turns, so that a flood of one cannot hide another from its alert.
+    # The kinds that alert take turns, so that a flood of one cannot hide another from its alert.
     earlier: Counter[tuple[str, str]] = Counter()
     ranked = []
     for finding in status.findings:
         if finding.resolved_step is None:
-            ranked.append((-SEVERITIES.index(finding.severity), earlier[finding.kind, finding.severity], finding))
+            turn = earlier[finding.kind, finding.severity]
+            ranked.append(((finding.severity == "info", turn, finding.severity != "critical"), finding))
             earlier[finding.kind, finding.severity] += 1
-    for _, _, finding in sorted(ranked, key=lambda entry: entry[:2])[:MOST_NAMED_FINDINGS]:
+    for _, finding in sorted(ranked, key=lambda entry: entry[0])[:MOST_NAMED_FINDINGS]:
         labels = {"kind": finding.kind, "severity": finding.severity, "subject": label_value(finding.subject)}
         yield "finding_info", {**labels, "location": label_value(finding.location or "")}, 1
 

@@ -22,7 +22,7 @@ def fleet() -> Dashboard:
     # `or` keeps a run's first match, so the order is the ranking.
     worst = (
         f"group by (run) ({critical} > 0) * 3 or group by (run) ({warning} > 0) * 2"
-        f" or group by (run) ({runs.now('probe_up')} == 0) or group by (run) ({runs.now('steps_total')}) * 0"
+        f" or group by (run) ({runs.now('probe_up')} == 0) or group by (run) ({runs.now('world_size')}) * 0"
     )
     table = listing(
         "Runs",
@@ -132,7 +132,7 @@ def pruning() -> Dashboard:
 
 def _count_runs(series: str) -> str:
     # None out of some runs is 0; with no run at all it is unknown.
-    return f"count(group by (run) ({series})) or group({ALL_RUNS.now('steps_total')}) * 0"
+    return f"count(group by (run) ({series})) or group({ALL_RUNS.now('world_size')}) * 0"
 
 
 def _time_left(scope: Scope) -> Panel:

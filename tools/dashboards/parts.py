@@ -179,7 +179,8 @@ def listing(
 def worded(panel: table.Panel, column: str, words: Mapping[object, tuple[str, str]]) -> table.Panel:
     """Shows each value of a column as a word on a colour."""
     options = {str(value): {"text": text, "color": color} for value, (text, color) in words.items()}
-    look_up = {"mappings": [{"type": "value", "options": options}], "custom.cellOptions": {"type": "color-background"}}
+    cell = {"type": "color-background", "mode": "basic", "applyToRow": False}
+    look_up = {"mappings": [{"type": "value", "options": options}], "custom.cellOptions": cell}
     return panel.override_by_name(column, _properties(look_up))
 
 
