@@ -186,7 +186,9 @@ def worded(panel: table.Panel, column: str, words: Mapping[object, tuple[str, st
 
 def linked_to_runs(panel: table.Panel) -> table.Panel:
     url = "/d/gradwatch-run?var-run=${__value.raw:percentencode}&${datasource:queryparam}&${__url_time_range}"
-    return panel.override_by_name("run", _properties({"links": [{"title": "Open this run", "url": url}]}))
+    link = dashboard.DashboardLink("Open this run").type(model.DashboardLinkType.LINK).url(url).build()
+    link.placement = None
+    return panel.override_by_name("run", _properties({"links": [link]}))
 
 
 def _query(letter: str, expression: str) -> prometheus.Dataquery:
