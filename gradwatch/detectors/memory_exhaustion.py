@@ -28,6 +28,8 @@ RULE = Rule(
 # Growth must have taken this share of the room that it started with. A filling buffer cannot be told from a
 # leak until it stops, so the share is as high as still leaves more than half of the time to act.
 _WARNING_SHARE = 0.38
+# A few step changes in a row can pass for a ragged rise, so that has more to prove.
+_RAGGED_WARNING_SHARE = 0.44
 _CRITICAL_SHARE = 0.6
 # With little room to begin with, any drift takes a large share of it.
 _LEAST_SHARE_OF_LIMIT = 0.01
@@ -45,7 +47,8 @@ def severity(rise: Rise, limit: int, earlier: Severity | None = None) -> Severit
     share = rise.growth / (rise.growth + rise.room(limit))
     if share >= _CRITICAL_SHARE * (0.5 if earlier == "critical" else 1):
         return "critical"
-    return "warning" if share >= _WARNING_SHARE * (0.5 if earlier else 1) else None
+    enough = _RAGGED_WARNING_SHARE if rise.ragged else _WARNING_SHARE
+    return "warning" if share >= enough * (0.5 if earlier else 1) else None
 
 
 def check(

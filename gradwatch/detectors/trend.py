@@ -38,6 +38,7 @@ class Rise:
     growth: float
     floor: float
     surge: float
+    ragged: bool = False
 
     @property
     def span(self) -> int:
@@ -101,7 +102,12 @@ class Trend:
 
     def _look(self, now: int, time: float) -> None:
         chosen = steepest = None
-        for rise in self._rises(now, time):
+        rises = list(self._rises(now, time))
+        even = max((rise.span for rise in rises if not rise.ragged), default=0)
+        for rise in rises:
+            # Step changes on top of an even rise look ragged too, and would inflate its rate.
+            if rise.ragged and (rise.span < 4 * even or rise.span < _FEW_READINGS):
+                continue
             # The longest span gives the best rate, but a slow old creep must not hide a fast new leak.
             if steepest is None or rise.bytes_per_step > 1.5 * steepest.bytes_per_step:
                 steepest = rise
@@ -149,7 +155,8 @@ class Trend:
 def _fit(parts: list[list[_Bucket]], now: int, time: float) -> Rise | None:
     since, started = parts[0][0][:2]
     width = (now - since) / _PARTS
-    rate = median(_climbs([min([bucket[2] for bucket in part]) for part in parts])) / width
+    climbs = _climbs([min([bucket[2] for bucket in part]) for part in parts])
+    rate = median(climbs) / width
     if rate * (now - since) < _LEAST_GROWTH:
         return None
     # With the slope taken out, a part's floor is its trough or the foot of its stair, wherever that falls.
@@ -159,8 +166,10 @@ def _fit(parts: list[list[_Bucket]], now: int, time: float) -> Rise | None:
     allowed = _UNEVENNESS * rate * width
     # One jump upwards is a step change on top of the rise, and no part of it.
     jump = strays.pop() if strays[-1] > allowed else 0.0
-    if strays[0] < -allowed or strays[-1] > allowed:
-        return None
+    if ragged := strays[0] < -allowed or strays[-1] > allowed:
+        if not _is_ragged_climb(climbs):
+            return None
+        strays, jump = _climbs(floors), 0.0
     # A part's floor takes the jump only once all of the part is past it.
     bases = [*map(max, pairwise(floors)), floors[-1]]
     # The first part may hold the warm-up's peaks, which do not come back.
@@ -173,7 +182,14 @@ def _fit(parts: list[list[_Bucket]], now: int, time: float) -> Rise | None:
     rate += sum(strays) / len(strays) / width
     if growth < _LEAST_GROWTH or rate <= 0:
         return None
-    return Rise(since, now, rate, max(0.0, time - started) / (now - since), growth, floors[-1], max(0.0, surge))
+    return Rise(since, now, rate, max(0.0, time - started) / (now - since), growth, floors[-1], max(0.0, surge), ragged)
+
+
+def _is_ragged_climb(climbs: list[float]) -> bool:
+    """A leak that comes at random is uneven, yet lifts every part, none by far the most, and keeps its pace."""
+    mean, half = sum(climbs) / len(climbs), len(climbs) // 2
+    early, late = sum(climbs[:half]), sum(climbs[-half:])
+    return min(climbs) > mean / 10 and max(climbs) < 2.2 * mean and abs(late - early) < 0.2 * (late + early)
 
 
 def _floors(parts: list[list[_Bucket]], rate: float, now: int) -> list[float]:
