@@ -1,0 +1,10 @@
+"""Tests that need a real GPU. From a checkout, with nothing installed: `python -m pytest tests/gpu`."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def needs_cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

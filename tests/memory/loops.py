@@ -1,0 +1,63 @@
+"""A small training loop, and ways to look at it, for the memory and GPU tests."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+from torch import nn
+
+from tests.support import ROOT
+
+
+class Loop:
+    def __init__(self, device="cpu", **adam):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1)).to(device)
+        self.opt = torch.optim.Adam(self.model.parameters(), **adam)
+        self.batch = torch.randn(8, 16, device=device)
+
+    def loss(self):
+        return self.model(self.batch).square().mean()
+
+    def step(self):
+        self.opt.zero_grad()
+        loss = self.loss()
+        loss.backward()
+        self.opt.step()
+        return loss
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.step()
+
+
+def found(watch, kind):
+    return [finding for finding in watch.findings if finding.kind == kind]
+
+
+def scrape(watch, **labels):
+    """The value of each series that has these labels, by its name less the prefix."""
+    with build_opener(ProxyHandler({})).open(f"{watch.url}/metrics", timeout=30) as response:
+        families = list(text_string_to_metric_families(response.read().decode()))
+    return {
+        sample.name.removeprefix("gradwatch_"): sample.value
+        for family in families
+        for sample in family.samples
+        if labels.items() <= sample.labels.items()
+    }
+
+
+def run_script(source, **variables):
+    """Runs train.py in a process of its own, in the working directory, with the checkout on its path."""
+    Path("train.py").write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    return subprocess.run([sys.executable, "train.py"], env=environment, capture_output=True, text=True, timeout=240)
+
+
+def saved_logs():
+    return "".join(path.read_text() for path in Path().rglob("*.jsonl"))
