@@ -1,1 +1,66 @@
-"""gradwatch"""
+"""Names the variable, the line and the fix behind leaks and pruning desyncs in PyTorch training."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from gradwatch.records import Finding, FindingError, Repair, Severity, StepRecord
+from gradwatch.watch import Watch
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+__all__ = ["Finding", "FindingError", "Repair", "StepRecord", "Watch", "attach"]
+
+
+def attach(
+    model: nn.Module | Sequence[nn.Module],
+    opt: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    run: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    discovery_dir: str | os.PathLike[str] | None = None,
+    pushgateway: str | None = None,
+    raise_on: Severity | None = None,
+    ignore: str | Iterable[str] | None = None,
+    on_finding: Callable[[Finding], object] | None = None,
+    sample_every: int | None = None,
+) -> Watch:
+    """Starts watching a model's training, without changing it. Optimizers that are built later are followed too.
+
+    Args:
+        run: the name of the run; by default the scheduler's job id, or the script's name with a tag.
+        host: the address to serve on; by default loopback.
+        port: the base port, 19400, to which the local rank is added; 0 picks any.
+        log_dir: keep a run log here; by default one is kept only from the first warning on.
+        discovery_dir: keep a Prometheus file_sd entry here.
+        pushgateway: push metrics to this Pushgateway.
+        raise_on: raise `FindingError` at a finding of this severity or worse.
+        ignore: kinds of finding, or "kind:subject-glob".
+        on_finding: called with each new finding, on the training thread.
+        sample_every: the steps between costly checks; by default a time budget decides.
+    """
+    from gradwatch.config import read_settings, switched_on
+
+    if switched_on("GRADWATCH_DISABLE"):
+        return Watch(None)
+    from gradwatch.start import start
+
+    settings = read_settings(
+        run=run,
+        host=host,
+        port=port,
+        log_dir=log_dir,
+        discovery_dir=discovery_dir,
+        pushgateway=pushgateway,
+        raise_on=raise_on,
+        ignore=ignore,
+        on_finding=on_finding,
+        sample_every=sample_every,
+    )
+    return start(model, opt, settings)

@@ -35,7 +35,9 @@ class Ledger:
         """States all that is wrong in a scope now, by cause."""
         if not wrong and scope not in self._open:
             return
-        wrong = {cause: found for cause, found in wrong.items() if not self._settings.ignores(found.kind, found.subject)}
+        wrong = {
+            cause: found for cause, found in wrong.items() if not self._settings.ignores(found.kind, found.subject)
+        }
         gone = self._open.pop(scope, set()).difference(wrong)
         for cause, finding in wrong.items():
             if (scope, cause) not in self._entries and UNNAMED in gone and (scope, UNNAMED) in self._entries:
@@ -61,7 +63,13 @@ class Ledger:
             self.news.append(News(finding, loud=True))
         else:
             graver = not at_least(known.severity, finding.severity)
-            finding = replace(finding, step=self._step() if graver else known.step, number=known.number)
+            if graver or named:
+                finding = replace(finding, step=self._step(), number=known.number)
+            elif finding.message == known.message:
+                finding = replace(finding, step=known.step, number=known.number, notes=known.notes)
+            else:
+                notes = (*finding.notes, f"as of step {self._step()}")
+                finding = replace(finding, step=known.step, number=known.number, notes=notes)
             if named or _label(finding) != _label(known):
                 self.news.append(News(finding, loud=named or graver))
         self._entries[scope, cause] = finding

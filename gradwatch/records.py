@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from gradwatch.wording import names
+
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Shape = tuple[int, ...]
@@ -219,6 +221,28 @@ class StepRecord:
     sparsity: float | None = None
     host: HostMemory | None = None
     memory: tuple[MemoryUse, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What `watch.resync()` changed, by parameter name."""
+
+    repointed: tuple[str, ...] = ()
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    # New parameters for which no single parameter group suggests itself.
+    left_out: tuple[str, ...] = ()
+    state_carried: tuple[str, ...] = ()
+    state_reset: tuple[str, ...] = ()
+    gradients_dropped: tuple[str, ...] = ()
+    graphs_released: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def __str__(self) -> str:
+        parts = [f"{what.replace('_', ' ')}: {names(found)}" for what, found in vars(self).items() if found]
+        return "\n".join(parts) or "nothing to repair"
 
 
 @dataclass(frozen=True)

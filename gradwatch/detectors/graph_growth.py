@@ -39,6 +39,10 @@ class Reach:
         self._steps = 0
         self._calm = 0
 
+    @property
+    def suspicious(self) -> bool:
+        return self._calm <= 2
+
     def add(self, earlier_steps: Collection[int], complete: bool) -> None:
         """What the walks of one step reached."""
         if not complete and len(earlier_steps) > 1:

@@ -52,7 +52,9 @@ class Zeros:
 
     @property
     def regrown(self) -> bool:
-        return self.pruned is not None and self.share - self.natural <= (self.pruned - self.natural) * _LEFT_WHEN_REGROWN
+        return (
+            self.pruned is not None and self.share - self.natural <= (self.pruned - self.natural) * _LEFT_WHEN_REGROWN
+        )
 
 
 def may_be_pruned(share: float) -> bool:

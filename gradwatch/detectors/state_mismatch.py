@@ -28,7 +28,9 @@ RULE = Rule(
 
 def check(misfits: Sequence[Misfit], optimizer: str, provenance: Provenance) -> Finding:
     first, others = misfits[0], names_of(misfits)[1:]
-    message = f"`{first.name}` has shape {first.shape} but its {first.part} in {optimizer} has shape {first.other_shape}"
+    message = (
+        f"`{first.name}` has shape {first.shape} but its {first.part} in {optimizer} has shape {first.other_shape}"
+    )
     return RULE.finding(
         "critical",
         first.name,

@@ -65,6 +65,11 @@ def user_position(frame: FrameType | None = None) -> Position | None:
     return fallback
 
 
+def in_functional_call() -> bool:
+    """`torch.func.functional_call` puts other tensors in a module's place for the length of one call."""
+    return any(frame.f_code.co_name == "_functional_call" for frame in stack())
+
+
 def user_site() -> Site | None:
     return site_at(user_position())
 

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 
 from gradwatch.probes import frames
+from gradwatch.records import Site
 
 # How a child is reached: `.key`, `[key]`, as a closure's or a generator's variable, or by no spelling at all.
 Via = Literal["root", "attribute", "item", "cell", "local", "hidden"]
@@ -142,6 +143,14 @@ def known_cap(value: Any, layout: Layout) -> tuple[int, int] | None:
     else:
         return None
     return None if cap is None else (length, cap)
+
+
+def definition(value: Any) -> Site | None:
+    """The line of a cached function, which is where its cache is asked for."""
+    function = value.__dict__.get("__wrapped__") if type(value) is LruCache else None
+    if type(function) is not types.FunctionType:
+        return None
+    return frames.site(function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__)
 
 
 def special_edges(value: Any) -> list[Edge] | None:

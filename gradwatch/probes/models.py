@@ -43,6 +43,13 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
+def model_name(model: nn.Module) -> str:
+    """The user's class, not that of DDP or another wrapper around it."""
+    while len(model._modules) == 1 and (inner := model._modules.get("module")) is not None:
+        model = unwrap_compiled(inner)
+    return type(model).__name__
+
+
 def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like `Module.named_modules`, but it runs no override, and compiling a layer does not rename it."""
     pending, seen = [(prefix, root)], set()

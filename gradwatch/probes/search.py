@@ -102,6 +102,13 @@ class Search:
         self._drain()
         return self
 
+    def release(self) -> None:
+        """Places and their parents refer to each other, and would keep the user's objects until a collection."""
+        for place in self.places:
+            place.children.clear()
+        self.places, self.optimizers, self.on_tensor, self._models = [], [], None, ()
+        self._queue.clear()
+
     def _add_modules(self, wanted: Callable[[str], bool], turn: int = 0) -> None:
         if not self._alone:
             return

@@ -107,9 +107,7 @@ def _score(statement: Statement, names: list[str], aliases: Sequence[str], codes
     weight = _WEIGHTS[statement.effect] - (1.5 if statement.function == "__init__" else 0)
     if statement.effect == "assigns" and not statement.uses:
         weight -= 1
-    in_scope = any(
-        code.co_filename == statement.file and code.co_name == statement.function for code in codes
-    )
+    in_scope = any(code.co_filename == statement.file and code.co_name == statement.function for code in codes)
     shared = len(set(target) & set(names))
     if target[-1] == names[-1] or (len(target) == 1 and target[0] in aliases):
         # A bare name in some other function is likely to be another variable.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -76,6 +77,23 @@ def witness(tensor: Tensor) -> StorageWeakRef | None:
     return None if storage is None else StorageWeakRef(storage)
 
 
+class Witness:
+    """Tells whether a tensor's memory, or an array, has been freed."""
+
+    def __init__(self, reference: StorageWeakRef | weakref.ref[Any]) -> None:
+        self._reference = reference
+
+    def gone(self) -> bool:
+        return bool(
+            self._reference.expired() if isinstance(self._reference, StorageWeakRef) else self._reference() is None
+        )
+
+
+def watch_payload(payload: Any) -> Witness | None:
+    reference = None if payload is None else witness(payload) if is_tensor(payload) else weakref.ref(payload)
+    return None if reference is None else Witness(reference)
+
+
 def tensors_in(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
@@ -114,6 +132,11 @@ def checksum(tensor: Tensor) -> tuple[object, ...] | None:
     sample = spread(values, 4096).to("cpu", torch.complex128 if values.is_complex() else torch.float64)
     whole = values.sum().item() if values.dtype in (torch.float32, torch.float64) else None
     return repr(sample.sum().item()), repr(sample.abs().sum().item()), repr(whole)
+
+
+def is_zero(sums: object) -> bool:
+    """Whether a checksum is that of a tensor of zeros."""
+    return type(sums) is tuple and sums[1] == "0.0" and sums[2] in ("0.0", "None")
 
 
 def spread(tensor: Tensor, most: int) -> Tensor:

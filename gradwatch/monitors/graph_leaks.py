@@ -1,0 +1,197 @@
+"""Decides when retained graphs are a leak, and names what holds them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from gradwatch.detectors import graph_leak
+from gradwatch.detectors.graph_leak import Leak
+from gradwatch.ledger import UNNAMED
+from gradwatch.monitors import graph_holders
+from gradwatch.monitors.context import Context
+from gradwatch.monitors.graph_growth import GraphGrowth
+from gradwatch.monitors.graph_holders import GraphHolder
+from gradwatch.monitors.graphs import HEALTHY_GRAPHS, Graphs
+from gradwatch.monitors.lane import Lane
+from gradwatch.monitors.searcher import Searcher
+from gradwatch.monitors.subjects import Subjects
+from gradwatch.probes import frames, graph, source
+from gradwatch.probes.search import Search
+from gradwatch.probes.source import Statement
+from gradwatch.probes.tensors import Node, Tally, storage_keys
+from gradwatch.records import Finding, Holding, Site
+
+_SCOPE = "graph leak"
+# A total that is reset each epoch is the same leak when it fills again.
+_CALM_STEPS = 16
+_FEWEST_MARKS = 3
+
+
+class GraphLeaks:
+    def __init__(
+        self, context: Context, subjects: Subjects, graphs: Graphs, growth: GraphGrowth, searcher: Searcher
+    ) -> None:
+        self.active = False
+        self._context = context
+        self._subjects = subjects
+        self._graphs = graphs
+        self._growth = growth
+        self._searcher = searcher
+        self._searched_at = 0
+        self._calm = 0
+        self._batch_bytes = 0
+        self._findings: dict[str, Finding] = {}
+        self._holdings: list[Holding] = []
+        self._context_cycle: tuple[str, str, Site | None] | None = None
+
+    def after_walk(self, nodes: Sequence[Node]) -> None:
+        """A ctx that holds its own output can be reached from no variable, only from a graph in use."""
+        if self._graphs.retained > HEALTHY_GRAPHS and not self._context_cycle:
+            for function, attribute in graph.self_references(nodes):
+                found = source.statements(source.user_files((), [function]))
+                stores = [each for each in found if each.target[-1:] == (attribute,) and each.effect != "calls"]
+                self._context_cycle = function.__name__, attribute, stores[0].site() if stores else None
+                return
+
+    def after_validation_batch(self, lane: Lane, output: list[Node]) -> None:
+        retained = self._graphs.retained
+        if lane.batches == graph_leak.FEWEST_BATCHES + 2 and retained >= graph_leak.FEWEST_BATCHES:
+            tally = Tally(storage_keys(self._subjects.parameters().values()))
+            for tensor in graph.saved_tensors(graph.walk(output).nodes):
+                tally.add(tensor)
+            self._batch_bytes = tally.bytes.total()
+        large = retained >= graph_leak.FEWEST_BATCHES and retained * self._batch_bytes >= graph_leak.LARGE_BYTES
+        if (large or retained >= graph_leak.VALIDATION_BATCHES) and retained >= 2 * self._searched_at:
+            self._diagnose(lane)
+
+    def after_step(self, lane: Lane) -> None:
+        retained = self._graphs.retained
+        if retained >= max(graph_leak.STEPS, 2 * self._searched_at, 2 * self._graphs.longest_rollout):
+            self._diagnose(lane)
+        elif self.active:
+            self._calm = self._calm + 1 if retained <= max(HEALTHY_GRAPHS, self._searched_at // 64) + 1 else 0
+            if self._calm >= _CALM_STEPS:
+                self.active, self._searched_at, self._calm = False, 0, 0
+                self._context.report(_SCOPE, {})
+
+    def holdings(self) -> list[Holding]:
+        """As last measured, and scaled to the graphs that are alive now."""
+        scale = self._graphs.retained / self._searched_at if self.active else 0
+        return [_scaled(holding, scale) for holding in self._holdings if scale]
+
+    def retained(self) -> tuple[int, Counter[str]]:
+        """Tensors and bytes by device. A graph that no known variable holds is sized like the last walked one."""
+        if holdings := self.holdings():
+            total = sum((Counter(dict(holding.bytes_by_device)) for holding in holdings), Counter[str]())
+            return sum(holding.tensors for holding in holdings), total
+        graphs, walked = self._graphs, self._graphs.last_walked
+        marks = [mark for mark in graphs.marks.some(64) if mark.step < graphs.round - 1 or mark.validation]
+        whole = round(graphs.retained * sum(not mark.freed for mark in marks) / len(marks)) if marks else 0
+        sizes = Counter({device: amount * whole for device, amount in walked.saved_bytes.items()})
+        return (walked.saved_tensors or 0) * whole, sizes
+
+    def largest(self, search: Search) -> list[Holding]:
+        """Every holder of an old graph, for a post-mortem."""
+        holders, _ = graph_holders.find(search, self._graphs.marks.key, 1)
+        return [leak.holding for leak in self._leaks(search, holders, None)]
+
+    def _diagnose(self, lane: Lane) -> None:
+        graphs = self._graphs
+        self.active, self._calm = True, 0
+        if self._findings and not self._searcher.affordable():
+            scale = graphs.retained / self._searched_at if self._searched_at else 1
+            self._holdings = [_scaled(holding, scale) for holding in self._holdings]
+        else:
+            self._findings = self._search(lane)
+        self._searched_at = graphs.retained
+        self._context.report(_SCOPE, self._findings)
+
+    def _search(self, lane: Lane) -> dict[str, Finding]:
+        graphs = self._graphs
+        here = frames.site_at(lane.backward_position) if not lane.batch_mark else frames.user_site()
+        fewest = max(_FEWEST_MARKS, min(graphs.retained, graph_leak.STEPS) // 4)
+        with self._searcher.search() as search:
+            holders, finished = graph_holders.find(search, graphs.marks.key, fewest)
+            if not holders and finished and not self._context_cycle:
+                self._searcher.widen(search)
+                holders, finished = graph_holders.find(search, graphs.marks.key, fewest)
+            leaks = self._leaks(search, holders, here)
+            cut_short, any_holder = not (finished and search.complete), bool(holders)
+            del holders
+        self._holdings = [leak.holding for leak in leaks]
+        findings = {str(leak.holding.site or "") + leak.holding.path: graph_leak.check(leak) for leak in leaks}
+        if self._context_cycle:
+            function, attribute, site = self._context_cycle
+            findings[function] = graph_leak.check_context(function, attribute, graphs.retained, site or here)
+        if findings or any_holder or self._growth.growing:
+            return findings
+        if cut_short and UNNAMED not in self._findings and self._findings:
+            return self._findings
+        if cut_short or graphs.retained >= graph_leak.STEPS_WITHOUT_HOLDER:
+            return {UNNAMED: graph_leak.check_unnamed(graphs.retained, cut_short, here)}
+        return {}
+
+    def _leaks(self, search: Search, holders: list[GraphHolder], here: Site | None) -> list[Leak]:
+        """One for each line that adds to holders."""
+        holders = holders[:32]
+        lines = [None if _is_gradient(each) else self._searcher.statement(search, each.trail) for each in holders]
+        adders = [each for each, line in zip(holders, lines, strict=True) if _adds(each, line)]
+        groups: dict[object, list[tuple[GraphHolder, Statement | None]]] = {}
+        for holder, line in zip(holders, lines, strict=True):
+            if holder.example is None and not _adds(holder, line):
+                # `mean = total / count` holds the same graphs as `total`, and is not the cause.
+                upstream = [each for each in adders or holders if each is not holder and each.roots != holder.roots]
+                if self._growth.growing or any(not each.roots.isdisjoint(holder.nodes) for each in upstream):
+                    continue
+            if holder.trail.path() not in self._growth.carriers:
+                cause = "gradient" if _is_gradient(holder) else line or holder.trail.path()
+                groups.setdefault(cause, []).append((holder, line))
+        return [self._leak([holder for holder, _ in group], group[0][1], here) for group in groups.values()]
+
+    def _leak(self, holders: list[GraphHolder], line: Statement | None, here: Site | None) -> Leak:
+        holders = sorted(holders, key=lambda holder: holder.trail.path())
+        first, subjects = holders[0], self._subjects
+        graphs = first.graphs(self._graphs.retained)
+        walked = max(len(first.marks), 1)
+        live = storage_keys([*subjects.parameters().values(), *subjects.buffers().values()])
+        tensors, sizes, dead = first.size(subjects.parameter_ids, live)
+        holding = Holding(
+            first.trail.path(),
+            graphs,
+            round(tensors * graphs / walked),
+            tuple((device, round(amount * graphs / walked)) for device, amount in sorted(sizes.items())),
+            sizes.total() / walked,
+            line.site() if line else here,
+        )
+        form: Literal["sum", "container", "gradient"] = "container" if first.example else "sum"
+        added = line.uses.difference(line.target) if line else frozenset()
+        example = first.example.path() if first.example else None
+        return Leak(
+            holding,
+            tuple(holder.trail.path() for holder in holders),
+            "gradient" if _is_gradient(first) else form,
+            validation=2 * sum(mark.validation for mark in first.marks) > walked,
+            nodes_per_graph=len(first.nodes) / walked,
+            dead_parameters=dead,
+            example=example if example and len(first.example.steps()) > len(first.trail.steps()) + 1 else None,  # type: ignore[union-attr]
+            inner_variable=first.trail.inner_variable(),
+            cap=first.cap,
+            added=next(iter(added)) if len(added) == 1 else None,
+        )
+
+
+def _is_gradient(holder: GraphHolder) -> bool:
+    return holder.trail.via == "attribute" and holder.trail.key == "grad"
+
+
+def _adds(holder: GraphHolder, line: Statement | None) -> bool:
+    return _is_gradient(holder) or (line is not None and line.effect in ("adds", "accumulates", "stores"))
+
+
+def _scaled(holding: Holding, scale: float) -> Holding:
+    sizes = tuple((device, round(amount * scale)) for device, amount in holding.bytes_by_device)
+    graphs, tensors = round(holding.graphs * scale), round(holding.tensors * scale)
+    return replace(holding, graphs=graphs, tensors=tensors, bytes_by_device=sizes)

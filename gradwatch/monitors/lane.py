@@ -1,0 +1,68 @@
+"""The step under way on one thread. Threads that train side by side each have their own."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gradwatch.probes.frames import Position
+from gradwatch.probes.marks import Mark
+
+if TYPE_CHECKING:
+    from gradwatch.monitors.roster import Member
+    from gradwatch.probes.models import ModelView
+
+# Of all watches.
+TRAINING_THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@dataclass
+class Walked:
+    """What the walks of one step have seen."""
+
+    nodes: int | None = None
+    saved_tensors: int | None = None
+    saved_bytes: Counter[str] = field(default_factory=Counter)
+    leaf_ids: set[int] = field(default_factory=set)
+    earlier_steps: set[int] = field(default_factory=set)
+    walks: int = 0
+    complete: bool = True
+
+
+class Lane:
+    def __init__(self, sequence: int | None) -> None:
+        self.thread = threading.current_thread()
+        # From a step's first event until the optimizer call that closes it returns.
+        self.open = False
+        self.sampled = False
+        self.sampling_seconds = 0.0
+        self.started: float | None = None
+        # Autograd's node counter when the last step closed.
+        self.sequence = sequence
+        self.backwards = 0
+        self.backward_position: Position | None = None
+        self.earlier_backward_position: Position | None = None
+        # The optimizers that have stepped since the last forward or backward.
+        self.stepped: list[Member] = []
+        # Whether further optimizer calls belong to the step that has just closed.
+        self.trailing = False
+        # An optimizer whose audit waits for its closure to have run.
+        self.audit_after: Member | None = None
+        # The models that have run since the last backward.
+        self.views: set[ModelView] = set()
+        self.mark: Mark | None = None
+        self.walked: Walked | None = None
+
+        # The forwards with a graph since the last backward or step. A batch ends when its first module runs again.
+        self.batches = 0
+        self.first_module = 0
+        self.batch_mark: Mark | None = None
+        self.training_modules: set[int] = set()
+
+
+def alone() -> bool:
+    here = threading.current_thread()
+    return not any(thread is not here and thread.is_alive() for thread in list(TRAINING_THREADS))

@@ -1,0 +1,30 @@
+"""How much of glibc's heap is in use."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _Info(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    try:
+        function = ctypes.PyDLL(None).mallinfo2  # type: ignore[arg-type]
+    except (AttributeError, OSError, TypeError):  # not glibc 2.33 or later
+        return None
+    function.restype = _Info
+    return function
+
+
+def bytes_in_use() -> int | None:
+    if _mallinfo() is None:
+        return None
+    info = _mallinfo()()
+    return int(info.uordblks + info.hblkhd)

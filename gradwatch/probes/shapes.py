@@ -1,0 +1,73 @@
+"""Compares a parameter's shape with those of its gradient, its optimizer state and its node in autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwatch.evidence import Misfit
+from gradwatch.probes.graph import output_shape
+from gradwatch.probes.tensors import Node, is_distributed, is_tensor, read_grad, read_shape, shape_of, tensors_in
+from gradwatch.records import Shape
+
+
+def pinned_shape(accumulator: Node) -> Shape | None:
+    """The shape that an AccumulateGrad node expects, if its parameter no longer has it."""
+    expected, actual = output_shape(accumulator), shape_of(accumulator.variable)
+    return expected if actual is not None and expected != actual and not is_distributed(accumulator.variable) else None
+
+
+def gradient_misfits(parameters: Mapping[str, Tensor]) -> Iterator[Misfit]:
+    for name, tensor in parameters.items():
+        gradient = read_grad(tensor) if tensor.is_leaf and not tensor.is_nested else None
+        if gradient is not None and read_shape(gradient) != read_shape(tensor):
+            yield Misfit(name, tuple(read_shape(tensor)), tuple(read_shape(gradient)))
+
+
+def expected_state_shape(optimizer: Optimizer, key: object, shape: Shape) -> Shape:
+    if type(optimizer).__name__ == "Adafactor" and len(shape) > 1:
+        return {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}.get(str(key), shape)
+    return shape
+
+
+def state_of(optimizer: Optimizer, tensor: Tensor) -> dict[Any, Any]:
+    """`optimizer.state` is a defaultdict, to which indexing would add an entry."""
+    state = optimizer.state.get(tensor)
+    return state if isinstance(state, dict) else {}
+
+
+def state_misfits(
+    optimizer: Optimizer, parameters: Mapping[str, Tensor], former_shapes: Mapping[str, Sequence[Shape]]
+) -> Iterator[Misfit]:
+    """The first for each parameter. Other people's optimizers shape their state freely, so only a former shape tells."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        yield from _flat_misfit(optimizer, parameters, former_shapes)
+        return
+    strict = type(optimizer).__module__.startswith("torch.optim")
+    for name, tensor in parameters.items():
+        if tensor.is_nested or not (strict or name in former_shapes):
+            continue
+        shape = read_shape(tensor)
+        for key, value in state_of(optimizer, tensor).items():
+            other = read_shape(value) if is_tensor(value) and key != "step" else None
+            if other and other != shape and other != expected_state_shape(optimizer, key, tuple(shape)):
+                if strict or other in former_shapes[name]:
+                    yield Misfit(name, tuple(shape), tuple(other), str(key))
+                    break
+
+
+def _flat_misfit(
+    optimizer: Optimizer, parameters: Mapping[str, Tensor], former_shapes: Mapping[str, Sequence[Shape]]
+) -> Iterator[Misfit]:
+    tensors = tensors_in(optimizer)
+    direction = state_of(optimizer, tensors[0]).get("d")
+    elements = sum(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors)
+    if direction is not None and direction.numel() != elements:
+        held = set(map(id, tensors))
+        for name, tensor in parameters.items():
+            if name in former_shapes and id(tensor) in held:
+                yield Misfit(name, tuple(tensor.shape), tuple(direction.shape), "flat history")

@@ -1,0 +1,67 @@
+"""The handle that `attach()` returns. It imports no torch, so a disabled gradwatch costs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from gradwatch.records import Finding, Repair, StepRecord
+
+if TYPE_CHECKING:
+    from gradwatch.agent import Agent
+
+
+class Watch:
+    """A running watch. It runs on if dropped, and keeps no model, optimizer or tensor alive."""
+
+    def __init__(self, agent: Agent | None) -> None:
+        self._agent = agent
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Oldest first, resolved ones included; at most 256."""
+        return list(self._agent.ledger.findings) if self._agent else []
+
+    @property
+    def latest(self) -> StepRecord | None:
+        """The record of the last step, or None before the first."""
+        return self._agent.history.latest if self._agent else None
+
+    @property
+    def url(self) -> str | None:
+        """The live page, with Prometheus metrics under /metrics; None if nothing is served."""
+        return self._agent.url if self._agent else None
+
+    def resync(self, kept: Mapping[str, Mapping[int, Any]] | None = None) -> Repair:
+        """Repairs the optimizers, the gradients and autograd after parameters were pruned, grown or replaced.
+
+        `kept={name: {dim: indices}}` gives the old positions of the rows that a parameter now starts with. It is
+        needed to keep optimizer state where the old values are gone, as after `.data = ...`. Raises, having changed
+        nothing, if it cannot mend everything.
+        """
+        return self._agent.resync(kept) if self._agent else Repair()
+
+    def detach(self) -> None:
+        """Ends the watch, leaving no hook, thread or socket. Its findings stay readable."""
+        if self._agent:
+            self._agent.close()
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._agent:
+            self._agent.close(error)
+
+    def __repr__(self) -> str:
+        if not self._agent:
+            return "<gradwatch.Watch, disabled>"
+        status = self._agent.status()
+        facts = f"{status.state}, step {status.steps}, findings: {len(status.findings)}"
+        return f"<gradwatch.Watch of {status.identity.model}, {facts}{f', {self.url}' if self.url else ''}>"
+
+    def _repr_html_(self) -> str | None:
+        from gradwatch.report import notebook
+
+        return notebook.render(self._agent.status(), self.url) if self._agent else None
