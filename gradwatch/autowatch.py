@@ -90,12 +90,15 @@ class AutoWatch:
 
     def _adopt(self, model: nn.Module) -> None:
         from gradwatch.agent import Agent
-        from gradwatch.probes.scout import model_name
+        from gradwatch.probes.models import model_name
 
         if self._own is None or self._own.status().state != "running":
             # A pool kills its workers, so they cannot wait until the end to tell.
             settings = read_settings(on_finding=(lambda _: self._post()) if self._in_worker else None)
             self._own = Agent(settings, model_name(model))
+            if self._own.url:
+                # The script has no `watch.url` to print.
+                self._guard.say_once(self._own.url, f"watching {self._own.identity.model}; live at {self._own.url}")
         self._own.add_model(model)
 
     def _note(self, agent: Agent) -> None:

@@ -17,7 +17,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-
 from gradwatch.probes.models import named_modules, unwrap_compiled
 
 # The first models are taken on sight. A script with more is making throw-away copies, so later ones have to last.
@@ -121,13 +120,6 @@ class Scout:
             holders += gc.get_referrers(*namespaces)
         self._search_seconds += time.monotonic() - started
         return [found for found in holders if _is_module(found) and id(found.__dict__.get(store)) in ids]
-
-
-def model_name(model: nn.Module) -> str:
-    """The user's class, not that of DDP or another wrapper around it."""
-    while len(model._modules) == 1 and (inner := model._modules.get("module")) is not None:
-        model = unwrap_compiled(inner)
-    return type(model).__name__
 
 
 def _is_module(value: object) -> bool:

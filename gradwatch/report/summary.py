@@ -78,10 +78,15 @@ def in_brief(statuses: Sequence[Status]) -> str:
     """What `gradwatch run` ends with. Each diagnosis was printed whole when it was made."""
     identity = statuses[0].identity
     findings = merge_findings(statuses)
-    who = f"gradwatch, rank {identity.rank}" if identity.world_size > 1 else "gradwatch"
-    steps = count(max(status.steps for status in statuses), "step")
-    lines = [f"{who}: {steps} watched, {verdict([item.finding for item in findings])}"]
-    lines += [f"  {_brief(item, False)}" for item in findings if item.finding.severity != "info"]
+    # Spawned workers report to their parent; under torchrun, each rank speaks for itself.
+    several = any(status.identity.rank != identity.rank for status in statuses)
+    who = f"gradwatch, rank {identity.rank}" if identity.world_size > 1 and not several else "gradwatch"
+    trained = [status.steps for status in statuses if status.steps]
+    steps = f"{count(max(trained, default=0), 'step')} watched"
+    if len(trained) > 1:
+        steps += f" in the longest of {len(trained)} watches"
+    lines = [f"{who}: {steps}, {verdict([item.finding for item in findings])}"]
+    lines += [f"  {_brief(item, several)}" for item in findings if item.finding.severity != "info"]
     lines += [f"  note: {note}" for note in _blind_spots(statuses)]
     return _printable("\n".join(lines))
 

@@ -53,7 +53,9 @@ def browser(chromium):
 
 
 def texts(browser, selector):
-    return browser.execute_script("return [...document.querySelectorAll(arguments[0])].map(n => n.textContent)", selector)
+    return browser.execute_script(
+        "return [...document.querySelectorAll(arguments[0])].map(n => n.textContent)", selector
+    )
 
 
 def open_saved(browser, folder, *runs):

@@ -10,6 +10,7 @@ from gradwatch.cli import main
 from gradwatch.records import DeviceMemory, ShapeChange
 from gradwatch.report import notebook
 from gradwatch.report.reader import read_log
+from gradwatch.report.summary import in_brief
 from tests.report.samples import LEAK, NOTICE, PRUNED, STARTED, VERSION_1, Run, save
 from tests.support import ROOT
 
@@ -165,6 +166,15 @@ def test_report_works_without_torch(tmp_path):
     command = [sys.executable, "-c", script, "report", VERSION_1, "--html", tmp_path / "page.html"]
     assert "total += loss" in subprocess.check_output(command, cwd=ROOT, text=True)
     assert "total += loss" in (tmp_path / "page.html").read_text()
+
+
+def test_the_closing_summary_says_whose_findings_it_lists():
+    healthy, leaking = Run(20, world_size=2).status(), Run(30, [LEAK], rank=1, world_size=2).status()
+    assert in_brief([healthy]) == "gradwatch, rank 0: 20 steps watched, no findings"
+    assert in_brief([healthy, leaking]).splitlines() == [
+        "gradwatch: 30 steps watched in the longest of 2 watches, 1 critical finding open",
+        "  critical[graph_leak] total at train.py:31, step 12, on rank 1",
+    ]
 
 
 def test_a_notebook_shows_findings_as_text():

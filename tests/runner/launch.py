@@ -28,7 +28,9 @@ def environment(**variables):
 
 def python(*arguments, stdin="", **variables):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment(**variables), timeout=600)
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, env=environment(**variables), timeout=600
+    )
 
 
 @dataclass

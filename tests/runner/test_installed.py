@@ -27,7 +27,9 @@ def git_url():
 @pytest.mark.parametrize("source", [built_wheel, git_url])
 def test_demo_run_and_report_work(source, tmp_path):
     site = tmp_path / "site"
-    result = python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source())
+    result = python(
+        "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source()
+    )
     assert result.returncode == 0, result.stderr
 
     def gradwatch(*arguments):
