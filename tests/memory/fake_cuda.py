@@ -8,6 +8,7 @@ From any process that has the checkout on its path:
 The model stays on the CPU. For NVML's series too, see fake_nvml.py.
 """
 
+import importlib
 import json
 from collections import Counter
 from types import SimpleNamespace
@@ -81,10 +82,13 @@ class FakeCuda:
         self.touched = set()
 
     def install(self, patch=None):
+        # An optimizer imports this on first use, and it must not remember a GPU that is taken away again.
+        importlib.import_module("torch._dynamo")
         calls = {
             "_cuda_getDeviceCount": lambda: len(self.gpus),
             "_cuda_getDevice": lambda: self.current_device,
             "_cuda_getAllocatorBackend": lambda: self.backend,
+            "_cuda_get_sync_debug_mode": lambda: 0,
             "_cuda_memoryStats": self._stats,
             "_cuda_hostMemoryStats": lambda: {"allocated_bytes": _stat(self.pinned, self.pinned)},
             "_cuda_getMemoryFraction": lambda index: self._touch("fraction", index).fraction,
@@ -96,6 +100,7 @@ class FakeCuda:
         changes = [(torch._C, name, call) for name, call in calls.items()] + [
             (torch.cuda, "_initialized", True),
             (torch.cuda, "_cached_device_count", None),
+            (torch.cuda, "default_generators", tuple(torch.Generator() for _ in self.gpus)),
             (torch.cuda, "_get_device_properties", self._properties),
             (torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", self._is_capturing),
         ]

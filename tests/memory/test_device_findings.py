@@ -1,5 +1,7 @@
 """A watched loop beside a faked GPU: its series, its forecast and the fragmentation rule."""
 
+import mmap
+
 import pytest
 import torch
 
@@ -95,14 +97,15 @@ def test_a_buffer_that_fills_and_stops_is_quiet(cuda, loop, watch):
     assert "memory_time_left_seconds" not in scrape(watch, device="cuda:0")
 
 
-def test_device_growth_sets_off_the_holder_search(cuda, loop, watch):
-    """The tensors are never written, so they take no host memory that could give them away."""
+@pytest.mark.parametrize("device_grows", [True, False])
+def test_device_growth_sets_off_the_holder_search(cuda, loop, watch, device_grows):
+    """The tensors lie in pages that are never written, so no figure of the host gives them away."""
     features = []
-    for step in range(300):
-        features.append(torch.empty(64 * MiB, dtype=torch.uint8))
-        cuda.gpus[0].use(GiB + 64 * MiB * step)
+    for step in range(200):
+        features.append(torch.frombuffer(mmap.mmap(-1, 8 * MiB), dtype=torch.uint8))
+        cuda.gpus[0].use(GiB + 8 * MiB * step * device_grows)
         loop.step()
-    assert [finding.subject for finding in found(watch, "tensor_leak")] == ["features"]
+    assert [finding.subject for finding in found(watch, "tensor_leak")] == ["features"] * device_grows
 
 
 def retry(cuda, loop, steps, every, peak, ooms=0):

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.usefixtures("driver")
 def die(error, loop=None, before=lambda: None, **settings):
     """The post-mortem of a loop that ends with `error()`, which must reach the caller as it was."""
     loop = loop or Loop()
-    with pytest.raises(Exception) as caught, gradwatch.attach(loop.model, loop.opt, **settings) as watch:
+    with (
+        pytest.raises((torch.OutOfMemoryError, ValueError)) as caught,
+        gradwatch.attach(loop.model, loop.opt, **settings) as watch,
+    ):
         before()
         loop.run(3)
         raise (raised := error())
