@@ -29,7 +29,7 @@ from gradwatch.monitors.lane import Lane
 from gradwatch.observer import Observer
 from gradwatch.probes import hooks
 from gradwatch.probes.models import named_modules, unwrap_compiled
-from gradwatch.records import FindingError, Repair, RunState, ShapeChange, Sink, Status, StepRecord, at_least
+from gradwatch.records import FindingError, Identity, Repair, RunState, ShapeChange, Sink, Status, StepRecord, at_least
 from gradwatch.sinks import console
 from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.runlog import RunLog
@@ -37,7 +37,7 @@ from gradwatch.sinks.server import Endpoint
 
 on_start: list[Callable[[Agent], None]] = []
 _agents: list[Agent] = []
-_without_overrides = torch._C.DisableTorchFunction  # type: ignore[attr-defined]
+_without_overrides = torch._C.DisableTorchFunction
 
 
 def agents() -> list[Agent]:
@@ -55,7 +55,7 @@ class Agent:
         taken = {other.identity.model for other in _agents}
         name = next(each for n in range(1, len(taken) + 2) if (each := f"{name}-{n}" if n > 1 else name) not in taken)
         self.settings = settings
-        self.identity = identify(settings.run, name)
+        self.identity: Identity = identify(settings.run, name)
         self.history = History()
         self.ledger = Ledger(settings, self._step)
         self.stepped_in_backward = False
@@ -73,8 +73,11 @@ class Agent:
         endpoint = self._guard.run("server", Endpoint, self, settings, self._guard)
         self.url = endpoint.url if endpoint else None
         # The endpoint closes last, since it may wait for one more scrape.
-        kinds = (Pushgateway, RunLog) if settings.pushgateway else (RunLog,)
-        sinks = [*(self._guard.run(kind.__name__, kind, self, settings, self._guard) for kind in kinds), endpoint]
+        kinds: list[Callable[[Agent, Settings, Guard], Sink]] = [Pushgateway] if settings.pushgateway else []
+        sinks = [
+            *(self._guard.run(kind.__name__, kind, self, settings, self._guard) for kind in (*kinds, RunLog)),
+            endpoint,
+        ]
         self._sinks: list[Sink] = [sink for sink in sinks if sink]
         _register(self)
         hooks.add(self)
@@ -101,6 +104,10 @@ class Agent:
     def close_if_empty(self) -> None:
         if not any(any(view.modules()) for view in self._inspector.subjects.views):
             self.close()
+
+    @property
+    def saw_forward(self) -> bool:
+        return self._observer.saw_forward
 
     def expects_backward(self) -> bool:
         lane = self._lanes.lane

@@ -34,6 +34,7 @@ class Observer:
 
     def __init__(self, context: Context, inspector: Inspector, history: History) -> None:
         self.steps = 0
+        self.saw_forward = False
         self.stepped_in_backward = False
         self.sampler = Sampler(context.settings.sample_every, _SAMPLING_SHARE)
         self._run = context.guard.run
@@ -78,7 +79,7 @@ class Observer:
         elif lane.sampled or lane.batches != 1:
             # Models are pruned after validation, and after a forward that was caught failing.
             self._poll_within_step(lane)
-        lane.trailing = False
+        lane.trailing, self.saw_forward = False, True
         if (view := self._subjects.view_of(module)) and view not in lane.views and torch.is_grad_enabled():
             lane.views.add(view)
             view.trainer = view.trainer or lane.thread

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,7 +42,7 @@ def resync(subjects: Subjects, roster: Roster, kept: Mapping[str, Mapping[int, A
     members = [pair for pair in roster.members() if pair[0].owned]
     with torch.no_grad():
         plans = [planner.plan(member, optimizer) for member, optimizer in members]
-    planner.place_newcomers(plans, [member for member, _ in members])
+    planner.place_newcomers(plans)
     said = planner.said
     pinned = [name for name, tensor in parameters.items() if name in subjects.former_shapes and _is_pinned(tensor)]
     # zero_grad() has not reached the new parameters, so whatever they have has piled up.
@@ -119,7 +118,7 @@ class _Planner:
                     self._plan_state(plan, group, name, old, new)
         return plan
 
-    def place_newcomers(self, plans: Sequence[_Plan], members: Sequence[Member]) -> None:
+    def place_newcomers(self, plans: Sequence[_Plan]) -> None:
         """A new parameter joins the group of its nearest relatives, if they agree on one."""
         groups = [group for plan in plans for group in plan.groups]
         # Where an optimizer has been rebuilt, the newest is the one that will step.
@@ -129,7 +128,7 @@ class _Planner:
             if name in self._subjects.added and id(tensor) not in homes and tensor.requires_grad and groups:
                 # Weight decay usually goes by whether a parameter is a matrix.
                 alike = [pair for pair in placed if (pair[1].dim() > 1) == (tensor.dim() > 1)] or placed
-                nearness = [len(os.path.commonprefix([name.split("."), other.split(".")])) for other, _ in alike]
+                nearness = [_kinship(name, other) for other, _ in alike]
                 nearest = {homes[id(each)] for (_, each), n in zip(alike, nearness, strict=True) if n == max(nearness)}
                 if len(nearest) == 1 or len(groups) == 1:
                     groups[nearest.pop() if nearest else 0].append(tensor)
@@ -178,11 +177,15 @@ class _Planner:
         plan.states.append((new, _fresh_state(optimizer, group, state, new) if carried is None else carried))
 
 
+def _kinship(name: str, other: str) -> int:
+    pairs = list(zip(name.split("."), other.split("."), strict=False))
+    return next((depth for depth, (one, two) in enumerate(pairs) if one != two), len(pairs))
+
+
 def _is_state_for(optimizer: Optimizer, state: State, shape: Shape) -> bool:
     """Whether every entry is a plain number, or a tensor laid out like a parameter of this shape."""
     return all(
-        value.numel() == 1
-        and (key == "step" or not value.dim())
+        (value.numel() == 1 and (key == "step" or not value.dim()))
         or value.shape == shapes.expected_state_shape(optimizer, key, shape)
         if isinstance(value, Tensor)
         else value is None or isinstance(value, (int, float, str))

@@ -35,10 +35,8 @@ def read_kept(kept: Any, parameters: Mapping[str, Tensor]) -> dict[str, Survivor
             if type(dim) is not int or not -rank <= dim < rank:
                 raise ValueError(f"kept[{name!r}] names dimension {dim!r}, but the parameter has {rank}")
             old = _positions(name, indices)
-            if len(old) > parameters[name].shape[dim]:
-                raise ValueError(
-                    f"kept[{name!r}][{dim}] has {len(old)} indices, but that dimension is now {parameters[name].shape[dim]}"
-                )
+            if len(old) > (size := parameters[name].shape[dim]):
+                raise ValueError(f"kept[{name!r}][{dim}] has {len(old)} indices, but that dimension is now {size}")
             read[name][dim % rank] = old, torch.arange(len(old))
     return read
 

@@ -19,12 +19,13 @@ RULE = Rule(
     before="output, state = model(batch, state)\nloss(output).backward(retain_graph=True)",
     after="output, state = model(batch, state.detach())\nloss(output).backward()",
     false_alarms=(
-        "Stepping the optimizer inside a window of 32 or more steps of backpropagation through time, on purpose. "
+        "Stepping the optimizer inside a window of 24 or more steps of backpropagation through time, on purpose. "
         "Graphs that only get larger, as with longer sequences, are not reported."
     ),
 )
 
-_STEPS = 32
+# Fewer than make a `graph_leak`, which this would otherwise be taken for.
+_STEPS = 24
 _RISES = 3
 _WALKS_TO_RESOLVE = 8
 

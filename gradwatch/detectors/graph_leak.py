@@ -131,5 +131,5 @@ def _fix(leak: Leak) -> str:
     if leak.form == "sum" and leak.added:
         return f"add {leak.added}.item() or {leak.added}.detach() instead"
     if leak.form == "sum":
-        return "call .detach() on the tensor that this line takes in, or .item() if it is one number"
+        return "on this line, use .item() or .detach() of the tensor that is taken in"
     return "store the tensor's .detach(), or its .item() if it is one number; or empty the container each step"

@@ -42,7 +42,7 @@ def check(optimizer: str, dead: Sequence[str], dead_count: int, frozen_out: Sequ
         "critical",
         frozen_out[0],
         f"{names(frozen_out)} {agree(frozen_out, 'is', 'are')} not training: {optimizer} steps {tensors} that the "
-        "model does not use instead",
+        "model does not use",
         fix=(
             "call watch.resync() after replacing parameters, or build a new optimizer"
             if dead

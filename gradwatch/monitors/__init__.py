@@ -1,1 +1,1 @@
-"""The agent's wiring, by subject: each monitor runs probes, hands their evidence to detectors and reports the result."""
+"""Monitors run probes at the right moments, hand plain data to the detectors, and report the findings."""

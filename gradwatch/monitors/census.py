@@ -148,7 +148,7 @@ class Census:
         return tensor_leak.check(pile) if holder.is_tensors else host_leak.check(pile)
 
     def _holding(self, search: Search, holder: _Holder, growth: Growth | None) -> Holding:
-        sizes = holder.tensor_bytes + Counter(cpu=holder.other_bytes)
+        sizes = holder.tensor_bytes + Counter(cpu=round(holder.other_bytes))
         if holder.is_tensors and holder.other_bytes * 16 < holder.bytes:
             sizes = holder.tensor_bytes
         trail = holder.place.trail

@@ -55,7 +55,9 @@ class GraphGrowth:
                     if line and len(line.target) == 1 and line.target[0] in search.aliases.get(id(trail.value), ()):
                         path = line.target[0]
                     feeds = line is not None and line.effect in ("accumulates", "stores")
-                    found = _Candidate(path, line and line.site(), feeds, line is not None and line.effect == "stores")
+                    found = _Candidate(
+                        path, line.site() if line else None, feeds, line is not None and line.effect == "stores"
+                    )
                     node.metadata.setdefault(self._tag, found)
 
     def after_walk(self, walk: Walk) -> None:

@@ -68,11 +68,11 @@ class HookCounts:
                     yield name or type(module).__name__, method, hooks
         for store, method in _ON_MODULES.items():
             if len(hooks := getattr(nn.modules.module, f"_global{store}", ())) > _FEW:
-                yield "every module", method.replace("register_", "register_module_"), hooks  # type: ignore[misc]
+                yield "every module", method.replace("register_", "register_module_"), hooks
         for name, tensor in parameters.items():
             for store, method in _ON_TENSORS.items():
-                if len(hooks := getattr(tensor, store, None) or ()) > _FEW:
-                    yield name, method, hooks  # type: ignore[misc]
+                if len(hooks := getattr(tensor, store, None) or {}) > _FEW:
+                    yield name, method, hooks
         for _, optimizer in self._roster.members():
             for store, method in _ON_OPTIMIZERS.items():
                 if len(hooks := optimizer.__dict__.get(store, ())) > _FEW:

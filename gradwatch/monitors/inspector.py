@@ -132,9 +132,8 @@ class Inspector:
 
     def audit(self, lane: Lane, member: Member, optimizer: Optimizer) -> bool:
         parameters = self.subjects.parameters()
-        self._run("coverage", self._coverage.audit, lane, member, optimizer, parameters)
         self._run("sharing", self._sharing.before_step, lane, member, optimizer, parameters)
-        return self._coverage.unsettled
+        return bool(self._run("coverage", self._coverage.audit, lane, member, optimizer, parameters))
 
     def inspect_foreign(self, lane: Lane, member: Member, optimizer: Optimizer) -> None:
         if lane.open or lane.trailing:
@@ -193,7 +192,7 @@ class Inspector:
 
     def repaired(self) -> None:
         self._fit.forget()
-        self._coverage.forget()
+        self._coverage.after_repair()
 
     def close(self, error: BaseException | None) -> None:
         self._release_traps()

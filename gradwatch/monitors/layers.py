@@ -89,7 +89,7 @@ class Layers:
                 shape = shape_of(tensor)
                 if not shape or name in own or name in self.suspects or tensor.requires_grad:
                     continue
-                written = version_of(tensor) > 0 and tensor.is_floating_point() or name in self._subjects.reassigned
+                written = (version_of(tensor) > 0 and tensor.is_floating_point()) or name in self._subjects.reassigned
                 mirrors = len(shape) > 1 and any(shape == edit.old_shape for edit in edits)
                 gone = [size for size in (shape if mirrors else shape[:1]) if size in sizes and size > 1]
                 if gone and (mirrors or (written and gone[0] not in still_used)):

@@ -150,8 +150,8 @@ class Strays:
             if id(owner) in names and any(each.f_code.co_name == "_call_impl" for each in frames.stack(outer)):
                 site = frames.site(code.co_filename, outer.f_lineno, code.co_name)
                 stores = (each for each in source.statements([code.co_filename]) if each.line == site.line)
-                variable = next((each.target[-1] for each in stores if each.effect == "assigns" and each.target), None)
-                self._built[id(parameter)] = join(type(owner).__name__, variable or code.co_name), site
+                variable = next((each.target[-1] for each in stores if each.effect != "calls" and each.target), None)
+                self._built[id(parameter)] = f"{variable or 'a layer'} in {type(owner).__name__}", site
                 return
 
 

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwatch.evidence import Edit, Provenance
 from gradwatch.probes import frames, source
 from gradwatch.probes.models import ModelView, join, named_modules
+from gradwatch.probes.tensors import is_tensor
 from gradwatch.records import Shape, ShapeChange, Site
 
 _FORMER_SHAPES_KEPT = 8
@@ -155,7 +156,7 @@ class Subjects:
             for statement in source.statements(source.user_files(frames.stack(), modules.values()))
             if statement.function != "__init__" and _resizes(statement)
         )
-        best = source.best_match(writes, [edits[0].name])
+        best = source.best_match(writes, [edit.name for edit in edits])
         return best.site() if best else None
 
     def _index(self) -> None:
@@ -176,5 +177,5 @@ def tensor_attributes(prefix: str, module: nn.Module) -> Iterator[tuple[str, Ten
     """A module's own parameters, buffers and plain tensors."""
     for store in (module._parameters, module._buffers, module.__dict__):
         for key, value in list(store.items()):
-            if issubclass(type(value), Tensor) and not nn.parameter.is_lazy(value):
+            if is_tensor(value) and not nn.parameter.is_lazy(value):
                 yield join(prefix, key), value

@@ -50,7 +50,8 @@ def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None =
     """Stops past `most` nodes, or at a deadline on `time.thread_time()`."""
     nodes = list(dict.fromkeys(roots))
     seen = set(nodes)
-    accumulators, leaf_edges = [], []
+    accumulators: list[Node] = []
+    leaf_edges: list[tuple[Node, Node]] = []
     for index, node in enumerate(nodes):
         if index >= most or (deadline and not index & 1023 and index and time.thread_time() > deadline):
             return Walk(nodes[:index], accumulators, leaf_edges, complete=False)
@@ -132,7 +133,7 @@ def self_references(nodes: Iterable[Node]) -> Iterator[tuple[type, str]]:
     for node in nodes:
         for name, tensor in context_tensors(node):
             if node_of(tensor) is node:
-                yield node._forward_cls, name
+                yield type(node)._forward_cls, name  # type: ignore[union-attr]
 
 
 def output_shape(node: Node) -> Shape | None:

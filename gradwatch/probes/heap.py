@@ -109,7 +109,7 @@ def attributes(value: Any, layout: Layout) -> Iterator[tuple[str, Any]]:
         except (AttributeError, TypeError):
             names = None
         if issubclass(type(names), dict):
-            yield from list(islice(dict.items(names), 2048))  # type: ignore[arg-type]
+            yield from list(islice(dict.items(names), 2048))
     for name, member in layout.slots:
         try:
             yield name, member.__get__(value)
@@ -137,7 +137,7 @@ def items(value: Any, container: Any, most: int) -> list[tuple[Any, Any]]:
 def known_cap(value: Any, layout: Layout) -> tuple[int, int] | None:
     """The length and the greatest length of a container that has one."""
     if layout.container is deque:
-        cap, length = deque.maxlen.__get__(value), deque.__len__(value)  # type: ignore[attr-defined]
+        cap, length = deque.maxlen.__get__(value), deque.__len__(value)
     elif type(value) is LruCache:
         _, _, cap, length = LruCache.cache_info(value)
     else:

@@ -16,7 +16,7 @@ class _Info(ctypes.Structure):
 @functools.cache
 def _mallinfo() -> Any:
     try:
-        function = ctypes.PyDLL(None).mallinfo2  # type: ignore[arg-type]
+        function = ctypes.PyDLL(None).mallinfo2
     except (AttributeError, OSError, TypeError):  # not glibc 2.33 or later
         return None
     function.restype = _Info

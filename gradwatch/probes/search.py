@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from gradwatch.probes import frames, heap
 from gradwatch.probes.heap import Layout, Via
+from gradwatch.probes.models import named_modules
 from gradwatch.probes.places import Place, Trail
 from gradwatch.probes.tensors import node_of, read_grad, storage_of
 
@@ -62,6 +63,7 @@ class Search:
         self.stack = stack
         self.on_tensor: Callable[[Tensor, Trail], None] | None = None
         self._models = models
+        self._layers = {id(layer) for model in models for _, layer in named_modules(model)}.difference(map(id, models))
         self._parameter_ids = parameter_ids
         self._seconds_left = seconds
         self._alone = alone
@@ -128,7 +130,8 @@ class Search:
                 self._add_root(name, value, scope)
 
     def _add_root(self, name: str, value: Any, scope: types.CodeType | None = None, first: bool = False) -> None:
-        if id(type(value)) in _SCALARS or id(value) in self._parameter_ids:
+        # A layer or a parameter is known by its place in the model, not by a loop variable that was left on it.
+        if id(type(value)) in _SCALARS or id(value) in self._parameter_ids or id(value) in self._layers:
             return
         if id(value) in self._seen:
             self.aliases.setdefault(id(value), []).append(name)

@@ -43,7 +43,7 @@ def state_of(optimizer: Optimizer, tensor: Tensor) -> dict[Any, Any]:
 def state_misfits(
     optimizer: Optimizer, parameters: Mapping[str, Tensor], former_shapes: Mapping[str, Sequence[Shape]]
 ) -> Iterator[Misfit]:
-    """The first for each parameter. Other people's optimizers shape their state freely, so only a former shape tells."""
+    """The first for each parameter. Other optimizers shape their state freely, so only a former shape tells."""
     if isinstance(optimizer, torch.optim.LBFGS):
         yield from _flat_misfit(optimizer, parameters, former_shapes)
         return
@@ -54,10 +54,11 @@ def state_misfits(
         shape = read_shape(tensor)
         for key, value in state_of(optimizer, tensor).items():
             other = read_shape(value) if is_tensor(value) and key != "step" else None
-            if other and other != shape and other != expected_state_shape(optimizer, key, tuple(shape)):
-                if strict or other in former_shapes[name]:
-                    yield Misfit(name, tuple(shape), tuple(other), str(key))
-                    break
+            if not other or other == shape or other == expected_state_shape(optimizer, key, tuple(shape)):
+                continue
+            if strict or other in former_shapes[name]:
+                yield Misfit(name, tuple(shape), tuple(other), str(key))
+                break
 
 
 def _flat_misfit(

@@ -8,7 +8,7 @@ import linecache
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Literal
 
 from gradwatch.probes import frames, heap
@@ -59,8 +59,9 @@ def _files_of(kind: type) -> Iterator[str]:
         file = heap.class_file(base)
         if file is None or frames.origin(file) == "user":
             for member in list(heap.class_attributes(base).values()):
-                if type(member) is type(_files_of):
-                    yield member.__code__.co_filename  # type: ignore[attr-defined]
+                function = member.__func__ if type(member) is staticmethod else member
+                if type(function) is FunctionType:
+                    yield function.__code__.co_filename
 
 
 def statements(files: Sequence[str]) -> Iterator[Statement]:

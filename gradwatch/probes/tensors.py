@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from gradwatch.probes.private import find
 from gradwatch.records import Shape
 
 Node = Any
+T = TypeVar("T")
 
 # The C descriptors, so that no property of a subclass runs.
 _BASE: Any = Tensor.__mro__[1]
@@ -29,7 +30,7 @@ _read_version = _BASE._version.__get__
 _dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeGuard[Tensor]:
     """`isinstance` would run a `__class__` property."""
     return issubclass(type(value), Tensor)
 
@@ -132,6 +133,11 @@ def checksum(tensor: Tensor) -> tuple[object, ...] | None:
     sample = spread(values, 4096).to("cpu", torch.complex128 if values.is_complex() else torch.float64)
     whole = values.sum().item() if values.dtype in (torch.float32, torch.float64) else None
     return repr(sample.sum().item()), repr(sample.abs().sum().item()), repr(whole)
+
+
+def some_of(items: list[T], most: int = 16) -> list[T]:
+    """Evenly spaced. Comparing the values of more tensors would only cost time."""
+    return items[:: -(-len(items) // most) or 1]
 
 
 def is_zero(sums: object) -> bool:

@@ -55,7 +55,11 @@ def trap_step_error(optimizer: Optimizer, on_error: Callable[[Exception], None])
 def trap_new_parameters(on_new: Callable[[nn.Parameter, FrameType], None]) -> Release:
     """Shows `on_new` each Parameter that this thread makes, with the frame that made it, until released."""
     original = nn.Parameter.__dict__["__new__"]
-    make, thread, report = nn.Parameter.__new__, threading.get_ident(), opaque(lambda *made: on_new(*made))
+    make, thread = nn.Parameter.__new__, threading.get_ident()
+
+    @opaque
+    def report(parameter: nn.Parameter, frame: FrameType) -> None:
+        on_new(parameter, frame)
 
     @shell
     def new(cls: type[nn.Parameter], *args: Any, **kwargs: Any) -> nn.Parameter:

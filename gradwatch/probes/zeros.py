@@ -11,6 +11,7 @@ from torch import Tensor
 from gradwatch.probes.tensors import spread, storage_of
 
 MASKING_NODES = ("MulBackward0", "MaskedFillBackward0", "WhereBackward0")
+_READABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _ELEMENTS_READ = 4096
 _PARAMETRIZED = re.compile(r"(.*?)parametrizations\.(\w+)\.original")
 
@@ -55,7 +56,4 @@ def look_pruned(weight: Tensor) -> bool:
     rest = kept[kept.any(1)][:, kept.any(0)]
     if not rest.numel() or rest.float().mean() > 0.96 or values[kept].unique().numel() < 8:
         return False
-    return rest.sum(0).unique().numel() > 2
-
-
-_READABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+    return len(rest.sum(0).unique()) > 2

@@ -1,4 +1,5 @@
-"""Residual blocks are kept in an ordinary list, so the module does not register them and the optimizer never sees their weights."""
+"""Residual blocks are kept in an ordinary list, so the module does not register them and the optimizer never sees
+their weights."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""backward(create_graph=True) gives each .grad a history. Zeroing the values through .data leaves that history attached, so the next gradient is added on top of it, step after step."""
+"""backward(create_graph=True) gives each .grad a history. Zeroing the values through .data leaves that history
+attached, so the next gradient is added on top of it, step after step."""
 
 import warnings
 

@@ -1,4 +1,5 @@
-"""The actor's loss is computed through the critic, then the critic is stepped before that loss is back-propagated, changing weights its graph had saved."""
+"""The actor's loss is computed through the critic, then the critic is stepped before that loss is back-propagated,
+changing weights its graph had saved."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""The dataset's item loader is wrapped in an unbounded lru_cache, so every sample of a large corpus stays in memory after its one use."""
+"""The dataset's item loader is wrapped in an unbounded lru_cache, so every sample of a large corpus stays in memory
+after its one use."""
 
 import functools
 
@@ -29,7 +30,7 @@ def run(attach, faulty):
     model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
     opt = torch.optim.Adam(model.parameters(), lr=1e-3)
     attach(model, opt)
-    for _, batch in zip(range(300), torch.utils.data.DataLoader(Clips(), batch_size=2)):
+    for _, batch in zip(range(300), torch.utils.data.DataLoader(Clips(), batch_size=2), strict=False):
         loss = nn.functional.cross_entropy(model(batch["audio"].view(2, 16, -1).mean(2)), batch["label"])
         opt.zero_grad()
         loss.backward()

@@ -1,4 +1,5 @@
-"""Points are added to a splat-style scene and the optimizer is updated to match, but a per-point gradient tally keeps the old point count."""
+"""Points are added to a splat-style scene and the optimizer is updated to match, but a per-point gradient tally
+keeps the old point count."""
 
 import torch
 from torch import nn

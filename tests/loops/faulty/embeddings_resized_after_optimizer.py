@@ -1,4 +1,5 @@
-"""The embedding table is rebuilt with room for new tokens after the optimizer was made, so the table in use is never updated."""
+"""The embedding table is rebuilt with room for new tokens after the optimizer was made, so the table in use is
+never updated."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""The contrastive head contains the encoder, so an optimizer meant for the head's own matrix also owns the encoder, which then moves twice on one gradient."""
+"""The contrastive head contains the encoder, so an optimizer meant for the head's own matrix also owns the encoder,
+which then moves twice on one gradient."""
 
 import torch
 from torch import nn

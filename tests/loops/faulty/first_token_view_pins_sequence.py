@@ -1,4 +1,5 @@
-"""The first token's vector is collected from every batch as a slice, which keeps the hidden states of the full sequence alive."""
+"""The first token's vector is collected from every batch as a slice, which keeps the hidden states of the full
+sequence alive."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""A custom recurrent op keeps its results as attributes on ctx instead of using save_for_backward. Outputs and graph node then refer to each other in a way the garbage collector cannot undo."""
+"""A custom recurrent op keeps its results as attributes on ctx instead of using save_for_backward. Outputs and
+graph node then refer to each other in a way the garbage collector cannot undo."""
 
 import torch
 from torch import nn

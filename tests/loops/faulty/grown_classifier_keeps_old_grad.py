@@ -1,4 +1,5 @@
-"""The classifier gains rows through .data between tasks while its gradient tensors, which are zeroed in place rather than dropped, keep the old size."""
+"""The classifier gains rows through .data between tasks while its gradient tensors, which are zeroed in place
+rather than dropped, keep the old size."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""A wider classifier replaces the old one when new classes arrive, and the optimizer is left pointing at the discarded head."""
+"""A wider classifier replaces the old one when new classes arrive, and the optimizer is left pointing at the
+discarded head."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""A forward hook stashes layer inputs for the backward pass to consume. A no_grad probe run in training mode also stashes, and nothing ever takes those entries off."""
+"""A forward hook stashes layer inputs for the backward pass to consume. A no_grad probe run in training mode also
+stashes, and nothing ever takes those entries off."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""A convolution is constructed inside forward, so every call uses new random weights that no module registers and no optimizer trains."""
+"""A convolution is constructed inside forward, so every call uses new random weights that no module registers and
+no optimizer trains."""
 
 import torch
 from torch import nn

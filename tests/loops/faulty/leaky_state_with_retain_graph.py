@@ -1,4 +1,5 @@
-"""A recurrent state is carried between batches undetached and the resulting error is silenced with retain_graph=True, so each backward pass walks through all earlier batches."""
+"""A recurrent state is carried between batches undetached and the resulting error is silenced with
+retain_graph=True, so each backward pass walks through all earlier batches."""
 
 import torch
 from torch import nn

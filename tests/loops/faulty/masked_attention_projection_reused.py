@@ -1,4 +1,5 @@
-"""The attention block reads its output projection's weight without calling that layer, so the pruning hook never recomputes the masked weight and its one graph is back-propagated twice."""
+"""The attention block reads its output projection's weight without calling that layer, so the pruning hook never
+recomputes the masked weight and its one graph is back-propagated twice."""
 
 import torch
 from torch import nn

@@ -9,7 +9,7 @@ RAISES = False
 
 
 class Meter:
-    __slots__ = ("weighted_total", "seen")
+    __slots__ = ("seen", "weighted_total")
 
     def __init__(self):
         self.weighted_total = 0

@@ -1,4 +1,5 @@
-"""A ranking metric inside the model keeps all detached scores until it is reset. The loop reads it after every epoch but never resets it."""
+"""A ranking metric inside the model keeps all detached scores until it is reset. The loop reads it after every
+epoch but never resets it."""
 
 import torch
 from torch import nn

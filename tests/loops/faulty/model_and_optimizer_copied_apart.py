@@ -1,4 +1,5 @@
-"""A model and its optimizer are deep-copied one at a time, so the copied optimizer owns private tensors and the copied model never changes."""
+"""A model and its optimizer are deep-copied one at a time, so the copied optimizer owns private tensors and the
+copied model never changes."""
 
 import copy
 

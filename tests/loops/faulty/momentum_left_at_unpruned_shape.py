@@ -1,4 +1,5 @@
-"""Hidden units are cut out of the existing parameters between epochs, but the optimizer's momentum still has the unpruned shape."""
+"""Hidden units are cut out of the existing parameters between epochs, but the optimizer's momentum still has the
+unpruned shape."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""Small weights are zeroed and their gradients masked from then on, but momentum gathered before pruning pushes them away from zero again."""
+"""Small weights are zeroed and their gradients masked from then on, but momentum gathered before pruning pushes
+them away from zero again."""
 
 import torch
 from torch import nn

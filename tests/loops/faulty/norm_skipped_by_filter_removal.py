@@ -1,4 +1,5 @@
-"""Filters are removed from a convolution and its successor, but the BatchNorm between them is passed over and keeps its full width."""
+"""Filters are removed from a convolution and its successor, but the BatchNorm between them is passed over and keeps
+its full width."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""A wrapper hands a per-batch value to an inner layer by registering a pre-hook in each forward call and does not remove it afterwards."""
+"""A wrapper hands a per-batch value to an inner layer by registering a pre-hook in each forward call and does not
+remove it afterwards."""
 
 import functools
 

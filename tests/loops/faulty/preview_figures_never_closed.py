@@ -1,4 +1,5 @@
-"""A preview figure is drawn during training and never closed. The plotting layer's class-level registry keeps each figure and its pixel canvas."""
+"""A preview figure is drawn during training and never closed. The plotting layer's class-level registry keeps each
+figure and its pixel canvas."""
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ RAISES = False
 
 
 class Figure:
-    open_figures = {}
+    open_figures = {}  # noqa: RUF012
     last_number = 0
 
     def __init__(self):

@@ -1,4 +1,5 @@
-"""Channel pruning builds smaller Parameter objects in mid-run while the optimizer keeps the old ones, so the pruned layers stop learning."""
+"""Channel pruning builds smaller Parameter objects in mid-run while the optimizer keeps the old ones, so the pruned
+layers stop learning."""
 
 import torch
 from torch import nn

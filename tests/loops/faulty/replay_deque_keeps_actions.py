@@ -1,4 +1,5 @@
-"""Actions go into the replay memory still attached to the policy's forward pass, so each stored transition holds a graph that is never back-propagated."""
+"""Actions go into the replay memory still attached to the policy's forward pass, so each stored transition holds a
+graph that is never back-propagated."""
 
 import collections
 import random
@@ -21,7 +22,7 @@ class Replay:
     @torch.no_grad()
     def sample(self, n):
         picked = self.rng.choices(self.stored_transitions, k=n)
-        return [torch.stack(column) for column in zip(*picked)]
+        return [torch.stack(column) for column in zip(*picked, strict=False)]
 
 
 def run(attach, faulty):

@@ -1,4 +1,5 @@
-"""A mixture-of-experts layer files its routing scores in a module-level list for a balancing loss; the training loop never uses or empties that list."""
+"""A mixture-of-experts layer files its routing scores in a module-level list for a balancing loss; the training
+loop never uses or empties that list."""
 
 import torch
 from torch import nn

@@ -1,4 +1,5 @@
-"""The optimizer takes only what is trainable during warm-up. When the encoder is unfrozen it receives gradients but no updates."""
+"""The optimizer takes only what is trainable during warm-up. When the encoder is unfrozen it receives gradients but
+no updates."""
 
 import torch
 from torch import nn

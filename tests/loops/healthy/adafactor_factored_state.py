@@ -29,7 +29,7 @@ def run(attach):
     opt = torch.optim.Adafactor(model.parameters(), lr=0.1)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x), y)
         opt.zero_grad()

@@ -35,7 +35,7 @@ def run(attach):
         calls[0] += 1
         return block(hidden)
 
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         hidden = model["stem"](x)
         for block in blocks:

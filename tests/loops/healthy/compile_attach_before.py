@@ -33,7 +33,7 @@ def run(attach):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(compiled(x), y)
         opt.zero_grad()

@@ -37,7 +37,7 @@ def run(attach):
         opt.step()
 
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x), y)
         opt.zero_grad()

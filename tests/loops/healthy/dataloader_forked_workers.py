@@ -38,7 +38,7 @@ def run(attach):
         timeout=30,
     )
     losses = []
-    for epoch in range(STEPS // len(loader)):
+    for _epoch in range(STEPS // len(loader)):
         for x, y in loader:
             loss = F.mse_loss(model(x), y)
             opt.zero_grad()

@@ -30,7 +30,7 @@ def run(attach):
     bce, ones, zeros = F.binary_cross_entropy_with_logits, torch.ones(16), torch.zeros(16)
     template = torch.linspace(-0.2, 0.8, 8).expand(8, 8)
     errors = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         real = template + 0.1 * torch.randn(16, 1, 8, 8)
         disc.zero_grad()
         bce(disc(real), ones).backward()

@@ -18,6 +18,6 @@ def run(attach):
         (model(x) - x[:, :1]).float().square().mean().backward()
         master.grad = torch.cat([p.grad.flatten() for p in parameters]).float()
         opt.step()
-        for p, piece in zip(parameters, master.detach().split([p.numel() for p in parameters])):
+        for p, piece in zip(parameters, master.detach().split([p.numel() for p in parameters]), strict=False):
             p.data.copy_(piece.view_as(p))
     return [model, master]

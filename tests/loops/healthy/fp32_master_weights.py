@@ -30,15 +30,15 @@ def run(attach):
     opt = torch.optim.Adam(masters, lr=1e-2)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x.bfloat16()).float(), y)
         model.zero_grad()
         loss.backward()
-        for master, param in zip(masters, model.parameters()):
+        for master, param in zip(masters, model.parameters(), strict=False):
             master.grad = param.grad.float()
         opt.step()
-        for master, param in zip(masters, model.parameters()):
+        for master, param in zip(masters, model.parameters(), strict=False):
             param.data.copy_(master.data)  # Writing through .data leaves the version counter alone.
         losses.append(loss.item())
     check_learned(losses)

@@ -35,7 +35,7 @@ def run(attach):
 
     per_sample = vmap(grad_and_value(sample_loss), in_dims=(None, 0, 0))
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         grads, values = per_sample({name: p.detach() for name, p in model.named_parameters()}, *batch(32))
         norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
         scale = (1 / norms).clamp(max=1) / len(norms)

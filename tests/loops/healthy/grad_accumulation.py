@@ -29,7 +29,7 @@ def run(attach):
     opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         for _ in range(8):
             x, y = batch(8)
             loss = F.mse_loss(model(x), y)

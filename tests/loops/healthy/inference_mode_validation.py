@@ -30,7 +30,7 @@ def run(attach):
             model.eval()
             with torch.inference_mode():
                 outputs = [model(x) for x, _ in held_out]
-                scores.append(sum(F.mse_loss(out, y) for out, (_, y) in zip(outputs, held_out)).item())
+                scores.append(sum(F.mse_loss(out, y) for out, (_, y) in zip(outputs, held_out, strict=False)).item())
             model.train()
         x, y = batch(64)
         opt.zero_grad()

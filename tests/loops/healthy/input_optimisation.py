@@ -29,7 +29,7 @@ def run(attach):
     opt = torch.optim.Adam([image], lr=2e-2)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         loss = 1e3 * F.mse_loss(gram(model(image)), style)
         opt.zero_grad()
         loss.backward()

@@ -32,7 +32,7 @@ def run(attach):
         x, y = batch(64)
         F.mse_loss(model(x), y).backward()
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x), y)
         opt.zero_grad()

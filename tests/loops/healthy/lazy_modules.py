@@ -25,7 +25,7 @@ def run(attach):
     opt = torch.optim.Adam(model.parameters(), lr=1e-2)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x), y)
         opt.zero_grad()

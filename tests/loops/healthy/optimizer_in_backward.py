@@ -33,7 +33,7 @@ def run(attach):
         param.register_post_accumulate_grad_hook(apply_update)
     attach(model, list(opts.values()))
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x), y)
         loss.backward()

@@ -38,7 +38,7 @@ def run(attach):
     losses = []
     for step in range(STEPS):
         if step in (15, 30, 45):
-            del loss  # A live graph would pin gradient accumulators that remember the old shapes.
+            del loss  # A live graph would pin gradient accumulators that remember the old shapes.  # noqa: F821
             keep = model[0].weight.detach().norm(dim=1).topk(model[0].out_features - 8).indices
             shrink(opt, model[0].weight, 0, keep)
             shrink(opt, model[0].bias, 0, keep)

@@ -27,7 +27,7 @@ def run(attach):
     miss_rates = []
     for episode in range(STEPS):
         rewards = []
-        for t in range(min(6 + episode // 2, 56)):
+        for _t in range(min(6 + episode // 2, 56)):
             state = torch.randn(2)
             dist = torch.distributions.Categorical(logits=policy(state), validate_args=False)
             action = dist.sample()

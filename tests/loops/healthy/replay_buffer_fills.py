@@ -39,7 +39,7 @@ def run(attach):
             memory.append(transition)
         else:
             memory[step % capacity] = transition
-        frames, targets = map(torch.cat, zip(*rng.choices(memory, k=2)))
+        frames, targets = map(torch.cat, zip(*rng.choices(memory, k=2), strict=False))
         loss = F.smooth_l1_loss(model(frames), targets)
         opt.zero_grad()
         loss.backward()

@@ -27,7 +27,7 @@ def run(attach):
     opt = torch.optim.Adam(model.parameters(), lr=3e-3)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(128)
         features = model["trunk"](x)
         loss_a = F.mse_loss(model["a"](features), y[:, :2])

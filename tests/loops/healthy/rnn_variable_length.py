@@ -20,7 +20,7 @@ def run(attach):
     opt = torch.optim.Adam(model.parameters(), lr=1e-2)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         longest = int(torch.randint(2, 21, ()))
         lengths = torch.randint(1, longest + 1, (16,))
         x = torch.randn(16, longest, 4)

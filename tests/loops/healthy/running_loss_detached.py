@@ -29,7 +29,7 @@ def run(attach):
     opt = torch.optim.Adam(model.parameters(), lr=3e-3)
     attach(model, opt)
     losses, running, best = [], torch.zeros(()), float("inf")
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         loss = F.mse_loss(model(x), y)
         opt.zero_grad()

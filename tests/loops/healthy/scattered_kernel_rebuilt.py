@@ -31,7 +31,7 @@ def run(attach):
     opt = torch.optim.SGD(model.parameters(), lr=0.02)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x = torch.randn(4, 2, 8, 8)
         loss = F.mse_loss(model(x), F.conv2d(x, truth, padding=2, dilation=2))
         opt.zero_grad()

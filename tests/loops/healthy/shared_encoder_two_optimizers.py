@@ -27,7 +27,7 @@ def run(attach):
     opt_task = torch.optim.Adam([*encoder.parameters(), *head.parameters()], lr=1e-2)
     attach([encoder, decoder, head], [opt_recon, opt_task])
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x, y = batch(64)
         total = 0.0
         for opt, top, target in ((opt_recon, decoder, x), (opt_task, head, y)):

@@ -21,7 +21,7 @@ def run(attach):
     dense = torch.optim.Adam(model[1].parameters(), lr=1e-2)
     attach(model, [sparse, dense])
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         ids = torch.randint(4900, 5000, (64,))
         loss = F.cross_entropy(model(ids), ids % 4)
         model.zero_grad()

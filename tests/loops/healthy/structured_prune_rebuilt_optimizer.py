@@ -37,7 +37,7 @@ def run(attach):
             last.weight = nn.Parameter(last.weight.detach()[:, keep])
             first.out_features = norm.num_features = last.in_features = len(keep)
             with torch.no_grad():
-                assert model.eval()(x).isfinite().all()
+                assert model.eval()(x).isfinite().all()  # noqa: F821
             model.train()
             opt = torch.optim.Adam(model.parameters(), lr=5e-3)
         x, y = batch(64)

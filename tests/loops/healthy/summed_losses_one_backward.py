@@ -29,7 +29,7 @@ def run(attach):
     opt = torch.optim.Adam(model.parameters(), lr=3e-3)
     attach(model, opt)
     losses = []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         total = 0
         for _ in range(16):
             x, y = batch(32)

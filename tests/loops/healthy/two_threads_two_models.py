@@ -24,7 +24,7 @@ def check_learned(errors):
 
 def train(model, opt, seed):
     rng, losses = torch.Generator().manual_seed(seed), []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         x = torch.randn(64, 16, generator=rng)
         loss = F.mse_loss(model(x), torch.tanh(x[:, :4] - x[:, 4:8]))
         opt.zero_grad()

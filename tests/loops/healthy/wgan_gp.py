@@ -24,7 +24,7 @@ def run(attach):
     opt_c = torch.optim.Adam(critic.parameters(), lr=5e-3, betas=(0.0, 0.9))
     attach([gen, critic], [opt_g, opt_c])
     centre, errors = torch.tensor([2.0, -1.0]), []
-    for step in range(STEPS):
+    for _step in range(STEPS):
         critic.requires_grad_(True)
         for _ in range(5):
             real = centre + 0.3 * torch.randn(32, 2)

@@ -1,0 +1,130 @@
+"""Memory without a graph: tensors, arrays, objects and hooks."""
+
+import collections
+
+import numpy as np
+import torch
+
+from tests.core.kit import MIB, alarms, expect, step, train
+
+
+def block(mebibytes=1):
+    return torch.ones(int(mebibytes * MIB) // 4)
+
+
+def test_list_of_tensors_and_what_it_holds(watched, faulty):
+    model, opt, watch = watched
+    features = []
+    for index in range(200):
+        step(model, opt)
+        features.append(block())
+        if not faulty and index % 50 == 0:
+            features.clear()
+    expect(watch, faulty, "tensor_leak", "features", "features.append")
+    if faulty:
+        current = watch._agent.status().current
+        assert 100 <= current.retained_tensors <= 200
+        assert current.retained_bytes == current.retained_tensors * MIB
+
+
+def test_growth_by_concatenation(watched):
+    model, opt, watch = watched
+    bank = torch.zeros(0)
+    for _ in range(70):
+        step(model, opt)
+        bank = torch.cat([bank, block(2)])
+    expect(watch, True, "tensor_leak", "bank", "bank = torch.cat")
+
+
+def test_a_batch_that_gets_larger_is_no_leak(watched):
+    model, opt, watch = watched
+    for index in range(70):
+        batch = block(2 * index + 2)
+        step(model, opt)
+    assert len(batch)
+    assert not watch.findings
+
+
+def test_snapshots_of_a_state_dict(watched):
+    model, opt, watch = watched
+    model.register_buffer("table", block())
+    snapshots = {}
+    for index in range(200):
+        step(model, opt)
+        snapshots[f"step {index}"] = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    expect(watch, True, "tensor_leak", "snapshots", "snapshots[")
+
+
+def test_arrays_that_share_memory_with_tensors(watched):
+    model, opt, watch = watched
+    scores = []
+    for _ in range(200):
+        step(model, opt)
+        scores.append(block().numpy()[:4])
+    expect(watch, True, "tensor_leak", "scores", "scores.append")
+
+
+def test_arrays(watched, faulty):
+    model, opt, watch = watched
+    frames = [] if faulty else collections.deque(maxlen=150)
+    for _ in range(200):
+        step(model, opt)
+        frames.append(np.ones(MIB, dtype=np.uint8))
+    expect(watch, faulty, "host_leak", "frames", "frames.append")
+
+
+def test_small_objects(watched):
+    model, opt, watch = watched
+    rows = []
+    for _ in range(150):
+        step(model, opt)
+        rows.extend(torch.rand(40_000).tolist())
+    expect(watch, True, "host_leak", "rows", "rows.extend")
+
+
+def test_a_buffer_that_fills_resolves(watched):
+    model, opt, watch = watched
+    replay = []
+    for _ in range(400):
+        step(model, opt)
+        if len(replay) < 160:
+            replay.append(block())
+    assert expect(watch, True, "tensor_leak", "replay", "replay.append").resolved_step
+
+
+def test_a_list_once_seen_to_empty_is_judged_by_its_floor(watched):
+    model, opt, watch = watched
+    predictions = []
+    for length in (80, 150, 150):
+        for _ in range(length):
+            step(model, opt)
+            predictions.append(block())
+        predictions.clear()
+    assert not alarms(watch)
+
+
+def test_a_large_data_set_that_stays_as_it_is(watched):
+    model, opt, watch = watched
+    train(model, opt, 5)
+    data = [block() for _ in range(150)]
+    train(model, opt, 100)
+    assert data
+    assert not watch.findings
+
+
+def test_hook_on_a_parameter_in_each_step(watched, faulty):
+    model, opt, watch = watched
+    for _ in range(60):
+        handle = model.body.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        step(model, opt)
+        if not faulty:
+            handle.remove()
+    expect(watch, faulty, "hook_leak", "body.weight", "register_hook")
+
+
+def test_many_hooks_registered_once(watched):
+    model, opt, watch = watched
+    for _ in range(50):
+        model.body.register_forward_hook(lambda *_: None)
+    train(model, opt, 60)
+    assert not watch.findings
