@@ -159,7 +159,7 @@ def _model(status: Status) -> Iterator[Sample]:
 
 def _findings(status: Status) -> Iterator[Sample]:
     # A zero says "none" where an absent series would say "unknown". One for each kind is enough for that.
-    counts = Counter({(kind, "info" if rule.family == "notice" else "warning"): 0 for kind, rule in RULES.items()})
+    counts = Counter({(kind, "warning"): 0 for kind in RULES})
     for finding in status.findings:
         counts[finding.kind, finding.severity] += finding.resolved_step is None
         # If it was critical before, that series must end at 0: after a job's end, alerts go by the last values.

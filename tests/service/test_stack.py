@@ -20,7 +20,7 @@ from tests.service.parts import Watched, finding, job
 from tests.service.servers import Stack
 from tests.support import program, wait_for
 
-PATIENCE = 240
+PATIENCE = 180
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,16 @@ def stack(tmp_path_factory):
         yield stack.start("alertmanager", "pushgateway", "prometheus")
 
 
+def push_a_leak_from_512_ranks(stack):
+    gateway = GatewayClient(stack.url("pushgateway"))
+    for rank in range(512):
+        group = {"instance": f"node:{rank}", "run": "large", "rank": str(rank), "model": "Net"}
+        gateway.put(group, render([Watched("large", rank, findings=(finding(),)).status()], reports_end=True))
+
+
 @pytest.fixture(scope="module")
 def jobs(stack):
+    push_a_leak_from_512_ranks(stack)
     gateway, stop = stack.addresses["pushgateway"], stack.folder / "stop"
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-id=llama-ft")
     torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -82,11 +90,7 @@ def test_prometheus_returns_the_right_values_of_a_running_job(stack, jobs):
     assert value(stack, "cuda_allocated_bytes", "healthy") == []
 
 
-def test_a_fault_on_512_ranks_is_one_notification(stack):
-    gateway = GatewayClient(stack.url("pushgateway"))
-    for rank in range(512):
-        group = {"instance": f"node:{rank}", "run": "large", "rank": str(rank), "model": "Net"}
-        gateway.put(group, render([Watched("large", rank, findings=(finding(),)).status()], reports_end=True))
+def test_a_fault_on_512_ranks_is_one_notification(stack, jobs):
     assert len(notified(stack, "large", "GradwatchLeak")[1]) == 512
 
 
@@ -128,6 +132,7 @@ def test_every_dashboard_query_returns_data(stack, jobs, board):
     }
     deadline = time.monotonic() + PATIENCE
     while empty := {where: query for where, query in empty.items() if not has_data(*query)}:
+        assert jobs["gpu"].poll() is None
         assert time.monotonic() < deadline, f"no data for {list(empty)}"
         time.sleep(1)
     for name, variable in variables(board).items():
