@@ -8,6 +8,7 @@ import ipaddress
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -24,6 +25,9 @@ from gradwatch.sinks.scrapers import Scrapers
 
 # Names that no web page can point at loopback. Docker Desktop and Podman reach the host's by the last two.
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+# A watch that ends before the others does not wait: Prometheus is shown its last state for a while instead.
+_ENDED_SECONDS = 60.0
+_MOST_ENDED = 8
 
 _lock = threading.RLock()
 _shared: _Server | None = None
@@ -54,21 +58,28 @@ class Endpoint:
         """Nothing to do: a scrape reads the status."""
 
     def close(self) -> None:
-        """If Prometheus is scraping, first waits until it has seen how the watch ended."""
+        """The last watch of a process first waits until Prometheus, if it is scraping, has seen how they all ended."""
         global _shared
         server, self._server = self._server, None
         if server is None or server is not _shared:
             return
         try:
             status = self.source.status()
-            if status.state != "running":
-                # With a gateway, the news does not depend on Prometheus finding this process in time.
-                announced = self.settings.discovery_dir is not None and not self.settings.pushgateway
-                server.scrapers.wait_until_told(status.identity, urgent=_is_urgent(status), announced=announced)
+            if status.state == "running":
+                return
+            with _lock:
+                server.remember(status)
+                if len(server.endpoints) > 1:
+                    server.remove(self)
+                    return
+            urgent = any(map(_is_urgent, server.lately_ended()))
+            # With a gateway, the news does not depend on Prometheus finding this process in time.
+            announced = self.settings.discovery_dir is not None and not self.settings.pushgateway
+            server.scrapers.wait_until_told(status.identity, urgent=urgent, announced=announced)
         finally:
             with _lock:
                 server.remove(self)
-                if not server.endpoints:
+                if not server.endpoints and server is _shared:
                     _shared = None
                     server.close()
 
@@ -77,6 +88,7 @@ class _Server:
     def __init__(self, settings: Settings, base_port: int, guard: Guard) -> None:
         # Replaced, never changed, so that the listener's thread needs no lock.
         self.endpoints: tuple[Endpoint, ...] = ()
+        self._ended: tuple[tuple[float, Status], ...] = ()
         self.scrapers = Scrapers()
         self._settings = settings
         self._announcements: dict[Path, Announcement] = {}
@@ -106,6 +118,12 @@ class _Server:
         self.endpoints = tuple(other for other in self.endpoints if other is not endpoint)
         for folder in self._announcements.keys() - {other.settings.discovery_dir for other in self.endpoints}:
             self._announcements.pop(folder).close()
+
+    def remember(self, ended: Status) -> None:
+        self._ended = (*self._ended, (time.monotonic(), ended))[-_MOST_ENDED:]
+
+    def lately_ended(self) -> list[Status]:
+        return [status for moment, status in self._ended if time.monotonic() - moment < _ENDED_SECONDS]
 
     def close(self) -> None:
         self._listener.close()
@@ -148,6 +166,10 @@ class _Server:
         statuses = [source.status() for source in sources]
         # Prometheus and the agents that stand in for it send this header; nobody should wait for curl.
         scheduled = "x-prometheus-scrape-timeout-seconds" in request.headers
+        if scheduled:
+            # A watch that was attached again has the labels of the one that it replaced.
+            latest = {(each.identity.run, each.identity.model): each for each in (*self.lately_ended(), *statuses)}
+            statuses = list(latest.values())
         body = metrics.render(statuses, reports_end=scheduled and self.scrapers.comes_often(request.client))
         ended = [status.identity for status in statuses if status.state != "running"]
         on_sent = partial(self.scrapers.served, request.client, ended) if scheduled else None

@@ -244,6 +244,26 @@ class TestLastScrape:
         closer.join(30)
         assert not closer.is_alive()
 
+    def test_several_watches_wait_once_for_all(self, serve, tmp_path):
+        first, last = (serve(Watched(model=name), discovery_dir=tmp_path) for name in "AB")
+        assert not self.end(first, 30, state="failed", findings=(finding(),)).is_alive()
+        closer = self.end(last, 0.2, state="finished")
+        text = scrape(last.url, AS_PROMETHEUS)
+        assert values(text, "gradwatch_finding_info", model="A") == [1]
+        assert values(text, "gradwatch_state", model="B", state="finished") == [1]
+        closer.join(30)
+        assert not closer.is_alive()
+
+    def test_an_ended_watch_is_shown_until_it_is_replaced_or_old(self, serve, monkeypatch):
+        url = serve(Watched(model="Stays")).url
+        for name in "AB":
+            self.end(serve(Watched(model=name)), 30, state="finished", findings=(finding(),))
+        serve(Watched(model="A"))
+        text = scrape(url, AS_PROMETHEUS)
+        assert [values(text, "gradwatch_finding_info", model=name) for name in "AB"] == [[], [1]]
+        monkeypatch.setattr("gradwatch.sinks.server._ENDED_SECONDS", 0)
+        assert values(scrape(url, AS_PROMETHEUS), "gradwatch_state", model="B") == []
+
     def test_nobody_waits_for_curl(self, serve):
         endpoint = serve()
         for _ in range(3):
