@@ -57,7 +57,9 @@ def _row(record: StepRecord) -> dict[str, float | None]:
     row: dict[str, float | None] = {name: getattr(record, name) for name in ("step", *_PLAIN_COLUMNS)}
     row["seconds"] = round(record.seconds, 7)
     for use in record.memory or ():
-        row[f"{use.category} {use.device}"] = use.bytes
+        # On the host, the rest is Python and its libraries, which would dwarf the tensors. It has its own chart.
+        if (use.category, use.device) != ("other", "cpu"):
+            row[f"{use.category} {use.device}"] = use.bytes
     for device in record.devices:
         row[f"allocated {device.device}"] = device.allocated_bytes
         row[f"reserved {device.device}"] = device.reserved_bytes

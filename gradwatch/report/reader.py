@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import dataclasses
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ _SIGNATURES = {
 }
 # A header is short. Reading no further keeps a checkpoint given by mistake out of memory.
 _HEADER_BYTES = 2**16
+_WHY_NONE = "A healthy run leaves a log only if it is given --log-dir or log_dir"
 
 
 class LogError(ValueError):
@@ -48,13 +50,15 @@ def read_logs(paths: Iterable[Path], problems: list[str]) -> list[Recording]:
     """Reads files, and the .jsonl files in or under folders. What had to be skipped is added to `problems`."""
     recordings: dict[Path, Recording] = {}
     for path in paths:
-        if not path.is_dir():
+        if not os.path.lexists(path):
+            raise LogError(f"there is no {path}. {_WHY_NONE}")
+        if not os.path.isdir(path):
             recordings[path.resolve()] = read_log(path, problems)
             continue
         # Names that start with a dot are the litter of editors and of macOS archives.
         files = sorted(file for file in path.rglob("*.jsonl") if not file.name.startswith("."))
         if not files:
-            raise LogError(f"{path} holds no run log (*.jsonl). A healthy run writes one only if log_dir is set")
+            raise LogError(f"{path} holds no run log (*.jsonl). {_WHY_NONE}")
         refusals = []
         for file in files:
             try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import urllib.error
 import urllib.request
 
 import pytest
@@ -76,7 +77,7 @@ def test_the_saved_report_shows_findings_charts_and_changes_with_no_request(brow
     assert texts(browser, "figure:has(canvas) figcaption") == titles
     steps = browser.execute_script("return charts.plots[1].data[0]")
     assert steps[0] <= 128 and steps[-1] == 100_000 and len(steps) <= 2048
-    assert texts(browser, "#key span") == ["▼shape change", "▼graph_leak", "▼tensor_leak"]
+    assert texts(browser, "#key span") == ["▲shape change", "▼graph_leak", "▼tensor_leak"]
     assert texts(browser, "#changes td") == ["7", "conv.weight", "(8, 3)", "(6, 3)", "resized"]
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
@@ -154,11 +155,14 @@ def test_the_live_page_follows_a_real_run(browser):
         train(leak=True)
         wait_for(lambda: texts(browser, "#tiles dd")[0] == "200")
         assert "kept.append(loss if leak else None)" in texts(browser, "#findings article")[0]
-        assert texts(browser, "#changes td")[1:4] == ["<script>", "(3)", "(2)"]
+        assert texts(browser, "#changes td")[1:4] == ["<script>", "(3,)", "(2,)"]
         assert browser.execute_script("return charts.plots.every(p => p.data[0].includes(200))")
         assert browser.get_log("browser") == []
         with urllib.request.urlopen(watch.url + "/view.json") as response:
             served = response.read().decode()
+        assert "other cpu" not in served and "parameters cpu" in served
         assert "7654321.0" not in served and "a private string" not in served
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(urllib.request.Request(watch.url + "/view.json", headers={"Host": "other.example"}))
     wait_for(lambda: texts(browser, "#state") == ["ended or unreachable"])
     assert texts(browser, "#findings article")

@@ -110,7 +110,7 @@ def test_a_last_line_that_was_finished_but_spoiled_is_not_taken_for_a_cut(report
 
 def test_bad_paths_are_named(report, tmp_path):
     assert "holds no run log" in report(tmp_path)[2]
-    assert "cannot read missing: No such file" in report("missing")[2]
+    assert "there is no gradwatch-logs. A healthy run" in report()[2]
     assert "cannot write no/page.html" in report(VERSION_1, "--html", "no/page.html")[2]
     log = save(Run(1), tmp_path)
     content = log.read_bytes()

@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import itertools
 import json
 import os
 import signal
@@ -87,7 +88,7 @@ def test_the_file_is_bounded_and_still_covers_the_whole_run(tmp_path, monkeypatc
         run.steps += 1 if len(sizes) < 10 else 0
         file.update([], last=False)
         sizes.append(next(tmp_path.iterdir()).stat().st_size)
-    assert max(sizes) < 30_000 < sum(max(0, b - a) for a, b in zip(sizes, sizes[1:], strict=False))
+    assert max(sizes) < 30_000 < sum(max(0, b - a) for a, b in itertools.pairwise(sizes))
 
     run.steps = 5_000_000
     file.update([], last=False)

@@ -126,7 +126,7 @@ class Charts {
       ],
       bands: stacked.slice(1).map((_, index) => ({ series: [index + 2, index + 1] })),
       series: [
-        { label: "step", value: legend("step", whole) },
+        { label: "step", value: legend("step", (step) => whole(Math.min(step, this.watch.steps))) },
         ...spec.series.map((each) => ({
           label: each.label, value: legend(each.column, spec.value), stroke: colour(each.tone), spanGaps: true,
           width: each.stacked ? 1 : 1.5,
@@ -160,7 +160,9 @@ class Charts {
         const x = Math.round(plot.valToPos(step, "x", true)) + 0.5;
         // Pruning on every step would otherwise paint over the data.
         if (steps.length <= 30) ctx.stroke(new Path2D(`M${x} ${bbox.top}v${bbox.height}`));
-        ctx.fill(new Path2D(`M${x} ${bbox.top}l${-4 * unit} ${-7 * unit}h${8 * unit}z`));
+        // A finding often follows a shape change by one step, so their marks sit at opposite ends.
+        const [tip, rise] = tone === "change" ? [bbox.top + bbox.height - 7 * unit, 7] : [bbox.top, -7];
+        ctx.fill(new Path2D(`M${x} ${tip}l${-4 * unit} ${rise * unit}h${8 * unit}z`));
       }
     }
     ctx.restore();

@@ -40,4 +40,4 @@ function rankList(ranks) {
   return `${ranks.length === 1 ? "rank" : "ranks"} ${spans.join(", ")}`;
 }
 
-const shape = (sizes) => (sizes == null ? "–" : `(${sizes.join(", ")})`);
+const shape = (sizes) => (sizes == null ? "–" : `(${sizes.join(", ")}${sizes.length === 1 ? "," : ""})`);

@@ -86,11 +86,13 @@ function showWatch() {
     ...(last.devices ?? []).map((device) => [`Allocated, ${device.device}`, device.allocated_bytes, bytes]),
     ["Host memory", last.host?.used_bytes, bytes],
     ["Shape changes", watch.shape_changes_total, whole],
-    ...watch.forecasts.filter((each) => each.seconds_left != null).map((each) => [`Until ${each.device} is full`, each.seconds_left, duration]),
+    ...watch.forecasts
+      .filter((each) => each.seconds_left != null && watch.state !== "finished")
+      .map((each) => [`Until ${each.device === "cpu" ? "RAM" : each.device} is full`, each.seconds_left, duration]),
   ];
   byId("tiles").replaceChildren(...tiles.map(([label, value, format]) =>
     element("div", "card", element("dt", "quiet", label), element("dd", "", value == null ? "unknown" : format(value)))));
-  const key = new Map(watch.marks.map(([, tone, label]) => [`${tone} ${label}`, element("span", tone, element("i", "", "▼"), label)]));
+  const key = new Map(watch.marks.map(([, tone, label]) => [`${tone} ${label}`, element("span", tone, element("i", "", tone === "change" ? "▲" : "▼"), label)]));
   byId("key").replaceChildren(...key.values());
   charts.show(watch);
   const started = new Date(watch.started * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });

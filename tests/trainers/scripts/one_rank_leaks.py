@@ -1,6 +1,7 @@
 """Every strategy with no attach(), then a DDP loop in which only rank 1 keeps its losses."""
 
 import datetime
+import gc
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
 for strategy in STRATEGIES:
     strategy(lambda *_: None)
+    # Models that are alive together share a watch, and one that is sharded would switch off rules for the next.
+    torch.compiler.reset()
+    gc.collect()
 
 model = DistributedDataParallel(network())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
