@@ -50,8 +50,8 @@ def expect_healthy(
             crash = error
     if diagnoses := _diagnoses(watch, fail_on):
         raise AssertionError(diagnoses) from crash
-    assert watch._agent
-    if watch._agent.status().last_activity is None:
+    # A forward inside a compiled training step is not seen, but the step is.
+    if not (watch.latest or (watch._agent and watch._agent.saw_forward)):
         raise AssertionError("gradwatch saw no forward or optimizer step of this model, so nothing was checked")
 
 

@@ -57,7 +57,18 @@ def test_any_other_error_passes_through(model):
 
 def test_a_block_that_never_uses_the_model_cannot_pass(model):
     with pytest.raises(AssertionError, match="saw no forward"), expect_healthy(model):
-        pass
+        train(nn.Linear(4, 4), steps=3)
+
+
+def test_validation_alone_can_be_checked_whatever_the_environment_says(model, monkeypatch):
+    monkeypatch.setenv("GRADWATCH_DISABLE", "1")
+    monkeypatch.setenv("GRADWATCH_IGNORE", "graph_leak")
+    model.eval()
+    with expect_healthy(model), torch.no_grad():
+        outputs = [model(torch.ones(4)) for _ in range(100)]
+    with pytest.raises(AssertionError, match="graph_leak"), expect_healthy(model):
+        for _ in range(100):
+            outputs.append(model(torch.ones(4)))
 
 
 def test_a_bad_severity_is_refused(model):

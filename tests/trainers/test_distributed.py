@@ -17,8 +17,9 @@ def test_every_strategy_is_quiet_and_bit_identical_with_no_added_collective(tmp_
     for rank in (0, 1):
         results = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert results["ddp"][0]["collectives"] > 0
-        watched = {name: watched for name, (_, watched) in results.items()}
-        assert watched == {name: {**bare, "steps": [40]} for name, (bare, _) in results.items()}
+        for name, (bare, attached, found) in results.items():
+            blind = ["parameters"] if name.startswith(("fsdp1", "zero3")) else []
+            assert attached == found == {**bare, "steps": [40], "blind": blind}, name
 
 
 def test_torchrun_runs_gradwatch_on_each_rank_and_the_leaking_one_is_named(tmp_path):

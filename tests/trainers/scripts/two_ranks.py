@@ -1,4 +1,4 @@
-"""Trains with each strategy unwatched and then watched, and leaves what happened in rankN.json."""
+"""Trains with each strategy unwatched, attached, and found as `gradwatch run` finds it. Writes rankN.json."""
 
 import datetime
 import json
@@ -9,23 +9,28 @@ from strategies import STRATEGIES
 from weights import digest
 
 import gradwatch
+from gradwatch.agent import agents
+from gradwatch.autowatch import AutoWatch
 
 
-def play(strategy, watched):
-    watches = []
+def play(strategy, way):
     before = dist.group.WORLD._get_sequence_number_for_group()
-    model = strategy(lambda *given: watched and watches.append(gradwatch.attach(*given, sample_every=1)))
+    auto = AutoWatch.start() if way == "found" else None
+    model = strategy(lambda *given: way == "attached" and gradwatch.attach(*given, sample_every=1))
+    watches = agents()
     for watch in watches:
-        watch.detach()
+        watch.close()
+    statuses = auto.finish() if auto else [watch.status() for watch in watches]
     return {
         "weights": digest(model),
         "collectives": dist.group.WORLD._get_sequence_number_for_group() - before,
-        "steps": [watch.latest and watch.latest.step for watch in watches],
-        "findings": [str(finding) for watch in watches for finding in watch.findings],
+        "steps": [status.steps for status in statuses],
+        "findings": [str(finding) for status in statuses for finding in status.findings],
+        "blind": [probe for status in statuses for probe, up in status.probes if not up],
     }
 
 
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-results = {strategy.__name__: [play(strategy, False), play(strategy, True)] for strategy in STRATEGIES}
+results = {each.__name__: [play(each, way) for way in ("unwatched", "attached", "found")] for each in STRATEGIES}
 Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
 dist.destroy_process_group()
