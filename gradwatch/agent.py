@@ -92,8 +92,7 @@ class Agent:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         with self._lock:
-            member = self._inspector.roster.join(optimizer, self._step(), given=True)
-            member.group_sizes = [len(group["params"]) for group in optimizer.param_groups]
+            self._inspector.roster.join(optimizer, self._step(), given=True)
 
     def give_up(self, model: nn.Module) -> None:
         """Another watch takes this model, or a part of it."""

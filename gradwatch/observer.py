@@ -15,7 +15,7 @@ from gradwatch.history import History
 from gradwatch.monitors.context import Context
 from gradwatch.monitors.inspector import Inspector
 from gradwatch.monitors.lane import TRAINING_THREADS, Lane
-from gradwatch.monitors.roster import Member
+from gradwatch.monitors.roster import Member, layout_of
 from gradwatch.probes import frames, hooks, private
 from gradwatch.records import ShapeChange, StepRecord
 from gradwatch.sampling import Sampler
@@ -27,6 +27,7 @@ _WALKS_PER_STEP = 4
 _CALLS_PER_BACKWARD = 16
 # With no optimizer in sight after this many backwards, each of them is taken for a round of training.
 _BACKWARDS_WITHOUT_OPTIMIZER = 8
+_BACKWARDS_WITHOUT_STEP = 1024
 
 
 class Observer:
@@ -41,7 +42,9 @@ class Observer:
         self._inspector = inspector
         self._subjects, self._roster, self._graphs = inspector.subjects, inspector.roster, inspector.graphs
         self._history = history
-        self._node_counter: Callable[[], int | None] = private.find("_C._autograd._get_sequence_nr", lambda: None)
+        self._node_counter: Callable[[], int | None] = (
+            (lambda: None) if private.missing("node_count") else private.find("_C._autograd._get_sequence_nr")
+        )
         self._changes: list[ShapeChange] = []
         self._backwards = 0
         self._backward_lane: Lane | None = None
@@ -72,7 +75,7 @@ class Observer:
         self._subjects.note_assignment(module, key)
 
     def before_forward(self, lane: Lane, module: nn.Module) -> None:
-        if lane.backwards and not self._roster.any_owned and self._is_unclocked():
+        if lane.backwards and not self.steps and self._is_unclocked():
             self._close_round(lane)
         if not lane.open:
             self._open(lane)
@@ -94,7 +97,10 @@ class Observer:
         self.poll(lane)
         self._inspector.forward_failed(error)
 
-    def before_backward(self, lane: Lane, roots: Sequence[Any], keeps_graph: bool, accumulates: bool) -> None:
+    def before_backward(
+        self, lane: Lane, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None
+    ) -> None:
+        """`inputs` are those of `autograd.grad`; None for a backward that accumulates."""
         if not lane.open:
             self._open(lane)
         if not lane.backward_position:
@@ -113,7 +119,7 @@ class Observer:
         wanted = lane.sampled or self._inspector.growth.wants_walk or graphs.must_walk(lane)
         if wanted and nodes and (lane.walked is None or lane.walked.walks < _WALKS_PER_STEP):
             started = time.perf_counter()
-            self._inspector.inspect_graph(lane, nodes, accumulates)
+            self._inspector.inspect_graph(lane, nodes, inputs)
             lane.sampling_seconds += time.perf_counter() - started
         graphs.end_batches(lane)
 
@@ -131,11 +137,9 @@ class Observer:
 
     def before_step(self, lane: Lane, optimizer: Optimizer, has_closure: bool) -> None:
         member = self._roster.get(optimizer)
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
-        changed = member is None or sizes != member.group_sizes
+        changed = member is None or layout_of(optimizer) != member.layout
         if member is None or changed:
             member = self._roster.join(optimizer, self.steps + 1)
-            member.group_sizes = sizes
         if self._is_foreign(lane, member):
             if changed or lane.sampled:
                 self._inspector.inspect_foreign(lane, member, optimizer)
@@ -155,7 +159,7 @@ class Observer:
         overdue = step - member.audited_step > 2 * self.sampler.interval
         if changed:
             self.sampler.insist()
-        member.last_step = step
+        member.last_step, member.sequence = step, self._node_counter() or 0
         if lane.sampled or changed or overdue or member.audited_generation != self._subjects.generation:
             started = time.perf_counter()
             member.audited_step, member.audited_generation = step, self._subjects.generation
@@ -188,7 +192,8 @@ class Observer:
         return not member.owned and (self._roster.any_owned or not (lane.views or lane.mark or lane.trailing))
 
     def _is_unclocked(self) -> bool:
-        return not self.steps and self._backwards >= _BACKWARDS_WITHOUT_OPTIMIZER
+        expected = self._roster.any_owned and not private.missing("step")
+        return self._backwards >= (_BACKWARDS_WITHOUT_STEP if expected else _BACKWARDS_WITHOUT_OPTIMIZER)
 
     def _open(self, lane: Lane) -> None:
         lane.open, lane.walked, lane.backwards = True, None, 0

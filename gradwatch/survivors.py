@@ -62,7 +62,11 @@ def check_fit(name: str, rows: Survivors, old_shape: Shape, new_shape: Shape) ->
         if dim not in rows:
             if old_size != new_size:
                 raise ValueError(f"kept[{name!r}] lacks dimension {dim}, which went from {old_size} to {new_size}")
-        elif len(old := rows[dim][0]) and not 0 <= int(old.min()) <= int(old.max()) < old_size:
+            continue
+        old = rows[dim][0]
+        if len(old) < new_size < old_size:
+            raise ValueError(f"kept[{name!r}][{dim}] has {len(old)} indices, but {new_size} of {old_size} remain")
+        if len(old) and not 0 <= int(old.min()) <= int(old.max()) < old_size:
             raise ValueError(f"kept[{name!r}][{dim}] has indices outside the old size, {old_size}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 
@@ -23,6 +24,17 @@ def names(items: Sequence[str], most: int = 6) -> str:
     if len(items) > most:
         quoted.append(f"{len(items) - most} more")
     return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+
+
+def carrier(path: str) -> str:
+    """`state` for `state[0]`: the parts of a recurrent state are carried together."""
+    return re.sub(r"\[[0-3]\]$", "", path)
+
+
+def detaching(path: str) -> str:
+    """The statement that cuts a carried tensor's history."""
+    whole = carrier(path)
+    return f"{path} = {path}.detach()" if whole == path else f"{whole} = tuple(part.detach() for part in {whole})"
 
 
 def agree(items: Sequence[object], one: str, many: str) -> str:

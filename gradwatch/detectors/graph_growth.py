@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from gradwatch.records import Finding, Rule, Site
-from gradwatch.wording import agree, count, names
+from gradwatch.wording import agree, carrier, count, detaching, names
 
 RULE = Rule(
     "graph_growth",
@@ -68,9 +68,10 @@ def check(carriers: Sequence[str], steps: int, nodes: int, in_place: bool, site:
         subject, message = "unknown carrier", walks
         fix = "detach the tensor that is carried from step to step"
     else:
+        first, carriers = carriers[0], list(dict.fromkeys(map(carrier, carriers)))
         subject = carriers[0]
         message = f"{names(carriers)} {agree(carriers, 'carries its', 'carry their')} history along, so {walks}"
-        fix = f"cut the history between steps: {subject} = {subject}.detach()"
+        fix = f"cut the history between steps: {detaching(first)}"
         if in_place:
             fix = f"write into a fresh tensor each step, or call {subject}.detach_() between steps"
     return RULE.finding(

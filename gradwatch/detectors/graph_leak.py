@@ -36,6 +36,7 @@ LARGE_BYTES = 100 * 2**20
 # Until then, graphs that nothing refers to may be garbage that the collector has yet to free.
 STEPS_WITHOUT_HOLDER = 128
 _SHORT_WINDOW = 128
+_NO_GRAD = "run validation under `with torch.no_grad():`"
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,7 @@ class Leak:
 
 def check(leak: Leak) -> Finding:
     holding = leak.holding
-    past = count(holding.graphs, "earlier step")
-    if leak.validation:
-        past = f"{holding.graphs:,} validation batches"
+    past = _past(holding.graphs, leak.validation)
     notes = [_cost(leak)]
     if leak.example:
         notes.append(f"one of the tensors is `{leak.example}`")
@@ -93,6 +92,17 @@ def check_context(function: str, attribute: str, graphs: int, site: Site | None)
     )
 
 
+def check_comprehension(variable: str | None, graphs: int, validation: bool, site: Site) -> Finding:
+    what = f"the comprehension that builds `{variable}`" if variable else "this comprehension"
+    return RULE.finding(
+        "warning",
+        variable or f"comprehension in {site.function}",
+        f"{what} keeps the graphs of {_past(graphs, validation)} alive",
+        fix=_NO_GRAD if validation else "collect each tensor's .item() or .detach() instead",
+        site=site,
+    )
+
+
 def check_unnamed(graphs: int, cut_short: bool, site: Site | None) -> Finding:
     why = (
         "the search for the holder ran out of time, and will be tried again"
@@ -107,6 +117,10 @@ def check_unnamed(graphs: int, cut_short: bool, site: Site | None) -> Finding:
         site=site,
         notes=[why],
     )
+
+
+def _past(graphs: int, validation: bool) -> str:
+    return f"{graphs:,} validation batches" if validation else count(graphs, "earlier step")
 
 
 def _cost(leak: Leak) -> str:
@@ -127,7 +141,7 @@ def _fix(leak: Leak) -> str:
             "(optimizer.zero_grad()), or use torch.autograd.grad()"
         )
     if leak.validation:
-        return "run validation under `with torch.no_grad():`"
+        return _NO_GRAD
     if leak.form == "sum" and leak.added:
         return f"add {leak.added}.item() or {leak.added}.detach() instead"
     if leak.form == "sum":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from gradwatch.records import Finding, Rule, Site
+from gradwatch.wording import carrier, detaching
 
 RULE = Rule(
     "graph_reused",
@@ -29,7 +30,7 @@ Form = Literal["carried", "written", "cached", "masked", "shared"]
 _WHY: dict[Form, tuple[str, str]] = {
     "carried": (
         "carries the history of an earlier step",
-        "cut the history between steps: {0} = {0}.detach()",
+        "cut the history between steps: {1}",
     ),
     "written": (
         "is written in place each step, so it carries the history of an earlier step",
@@ -52,14 +53,15 @@ _WHY: dict[Form, tuple[str, str]] = {
 
 def check(path: str | None, form: Form, site: Site | None, earlier: Site | None, backward: Site | None) -> Finding:
     why, fix = _WHY[form]
+    subject = path and (carrier(path) if form == "carried" else path)
     notes = [f"the backward at {earlier} freed it"] if earlier else []
     if backward and site:
         notes.append(f"backward fails at {backward}: {backward.source}")
     return RULE.finding(
         "critical",
-        path or "unknown tensor",
-        f"{f'`{path}`' if path else 'a tensor in this graph'} {why}, whose graph has been freed",
-        fix=fix.format(path or "state"),
+        subject or "unknown tensor",
+        f"{f'`{subject}`' if subject else 'a tensor in this graph'} {why}, whose graph has been freed",
+        fix=fix.format(path or "state", detaching(path or "state")),
         site=site or backward,
         notes=notes,
     )

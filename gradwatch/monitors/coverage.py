@@ -49,7 +49,7 @@ class Coverage:
         # Most optimizers show themselves by stepping, so the search waits for a second look.
         ripe = any(name in self._unstepped for name in uncovered) or (bool(dead) and orphans.looks > 1)
         if uncovered and ripe and list(uncovered) != self._searched_for:
-            self._find_optimizers()
+            self._searcher.find_optimizers(self._context.step())
             uncovered = self._uncovered(parameters)
             self._searched_for = list(uncovered)
         trainable = sum(tensor.numel() for tensor in parameters.values() if tensor.requires_grad)
@@ -105,14 +105,6 @@ class Coverage:
             return member.last_step >= long_ago or not _is_superseded(member, optimizer, members)
 
         return [pair for pair in members if counts(*pair)]
-
-    def _find_optimizers(self) -> None:
-        if self._searcher.affordable():
-            with self._searcher.search() as search:
-                # Only a real optimizer has hooks; a wrapper around one is never seen to step.
-                for optimizer in search.optimizers:
-                    if "_optimizer_step_pre_hooks" in vars(optimizer):
-                        self._roster.join(optimizer, self._context.step())
 
     def _judge_stale(self, member: Member, dead: list[Tensor], uncovered: Mapping[str, Tensor]) -> None:
         names = [member.dropped[id(each)] for each in dead if id(each) in member.dropped]

@@ -61,9 +61,9 @@ class Crashes:
             for member, optimizer in self._roster.members()
             if (held := _names_in(named, tensors_in(optimizer)))
         ]
-        stepped = [pair for pair in holders if (pair[0].last_step or -9) >= self._context.step() - 2]
+        stepped = [pair for pair in holders if any(graph.made_before(node, pair[0].sequence) for node, *_ in refused)]
         if stepped:
-            member, held = max(stepped, key=lambda pair: (pair[0].backwards, pair[0].last_step))
+            member, held = max(stepped, key=lambda pair: pair[0].sequence)
             twin = next((other.title for other, _ in holders if other is not member), None)
             return inplace_modified.check_stepped(held, member.title, twin, frames.site_at(member.position), backward)
         names, write = list(named), None
@@ -109,18 +109,18 @@ class Crashes:
         order = {node: index for index, node in enumerate(walk.nodes)}
         looks = {(node.name(), graph.output_shape(node)) for node in frontier}
         with self._searcher.search() as search:
-            held = [found for found in graph_holders.graph_tensors(search) if found[0] in order][:_MOST_CANDIDATES]
-            exact = [trail for node, trail in held if node in frontier]
-            # By now the variable holds this step's value, which was made the same way as the last.
-            alike = [trail for node, trail in held if (node.name(), graph.output_shape(node)) in looks]
-            deepest = [trail for node, trail in sorted(held, key=lambda found: -order[found[0]]) if _reaches(node, old)]
-            lines = [(trail, self._searcher.statement(search, trail)) for trail in (exact or alike or deepest)[:8]]
-            feeding = [pair for pair in lines if pair[1] and pair[1].effect in ("accumulates", "stores")]
-            trail, line = next(iter(feeding or lines), (None, None))
-            path = trail.path() if trail else None
-            masked = trail is not None and _is_masked(trail)
-            is_old = bool(exact)
-            del held, exact, alike, deepest, lines, feeding, trail
+            held = list(graph_holders.graph_tensors(search))[:_MOST_CANDIDATES]
+            rated = []
+            for node, trail in held:
+                if node in frontier or _reaches(node, old):
+                    line = self._searcher.statement(search, trail)
+                    feeds = line is not None and line.effect in ("accumulates", "stores") and bool(old)
+                    # By now a carried variable holds this step's value, which was made the same way as the last.
+                    alike = (node.name(), graph.output_shape(node)) in looks
+                    rating = node in frontier, feeds and alike, feeds and node in order, alike, order.get(node, -1)
+                    rated.append((rating, trail.path(), _is_masked(trail), line))
+            held.clear()
+        rating, path, masked, line = max(rated, key=lambda each: each[0], default=((False,), None, False, None))
         form: graph_reused.Form = "carried"
         if not old:
             form = "shared"
@@ -128,7 +128,7 @@ class Crashes:
             form, line = "masked", None
         elif line and line.effect == "stores":
             form = "written"
-        elif is_old and (line is None or line.effect != "accumulates"):
+        elif rating[0] and (line is None or line.effect != "accumulates"):
             form = "cached"
         return graph_reused.check(path, form, line.site() if line else None, earlier, backward)
 

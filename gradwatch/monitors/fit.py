@@ -69,6 +69,10 @@ class Fit:
         # A closure may yet drop the gradients.
         if not closure and "backward" not in self.wrong:
             self._check_gradients(own, f"gradients {member.number}")
+        # An optimizer that has been replaced by this one will not trip over its state again.
+        for scope, finding in list(self.wrong.items()):
+            if scope.startswith("state") and finding.subject in own and scope != f"state {member.number}":
+                self._set(scope, None)
         self._check_state(member, optimizer, own)
 
     def forget(self) -> None:

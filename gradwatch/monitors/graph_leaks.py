@@ -18,7 +18,7 @@ from gradwatch.monitors.graphs import HEALTHY_GRAPHS, Graphs
 from gradwatch.monitors.lane import Lane
 from gradwatch.monitors.searcher import Searcher
 from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import frames, graph, source
+from gradwatch.probes import frames, graph, heap, source
 from gradwatch.probes.search import Search
 from gradwatch.probes.source import Statement
 from gradwatch.probes.tensors import Node, Tally, storage_keys
@@ -122,12 +122,20 @@ class GraphLeaks:
             cut_short, any_holder = not (finished and search.complete), bool(holders)
             del holders
         self._holdings = [leak.holding for leak in leaks]
-        findings = {str(leak.holding.site or "") + leak.holding.path: graph_leak.check(leak) for leak in leaks}
+        findings = {leak.holding.path: graph_leak.check(leak) for leak in leaks}
         if self._context_cycle:
             function, attribute, site = self._context_cycle
             findings[function] = graph_leak.check_context(function, attribute, graphs.retained, site or here)
         if findings or any_holder or self._growth.growing:
             return findings
+        if not cut_short and (line := source.collecting(frames.stack())):
+            validation = lane.batch_mark is not None and lane.batch_mark.validation
+            variable = ".".join(line.target) or None
+            return {
+                variable or "comprehension": graph_leak.check_comprehension(
+                    variable, graphs.retained, validation, line.site()
+                )
+            }
         if cut_short and UNNAMED not in self._findings and self._findings:
             return self._findings
         if cut_short or graphs.retained >= graph_leak.STEPS_WITHOUT_HOLDER:
@@ -164,11 +172,11 @@ class GraphLeaks:
             round(tensors * graphs / walked),
             tuple((device, round(amount * graphs / walked)) for device, amount in sorted(sizes.items())),
             sizes.total() / walked,
-            line.site() if line else here,
+            heap.definition(first.trail.value) or (line.site() if line else here),
         )
         form: Literal["sum", "container", "gradient"] = "container" if first.example else "sum"
         added = line.uses.difference(line.target) if line else frozenset()
-        example = first.example.path() if first.example else None
+        deeper = first.example is not None and len(first.example.steps()) > len(first.trail.steps()) + 1
         return Leak(
             holding,
             tuple(holder.trail.path() for holder in holders),
@@ -176,7 +184,7 @@ class GraphLeaks:
             validation=2 * sum(mark.validation for mark in first.marks) > walked,
             nodes_per_graph=len(first.nodes) / walked,
             dead_parameters=dead,
-            example=example if example and len(first.example.steps()) > len(first.trail.steps()) + 1 else None,  # type: ignore[union-attr]
+            example=first.example.path() if first.example and deeper else None,
             inner_variable=first.trail.inner_variable(),
             cap=first.cap,
             added=next(iter(added)) if len(added) == 1 else None,

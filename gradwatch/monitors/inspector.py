@@ -49,7 +49,7 @@ class Inspector:
         self.sees_graphs = context.guard.probes["forward"] or context.guard.probes["backward"]
         subjects = self.subjects = Subjects(on_module)
         roster = self.roster = Roster(subjects)
-        searcher = self._searcher = Searcher(subjects)
+        searcher = self._searcher = Searcher(subjects, roster)
         self.graphs = Graphs(reads_saved=context.guard.probes["saved_tensors"])
         self.growth = GraphGrowth(context, searcher)
         self.leaks = GraphLeaks(context, subjects, self.graphs, self.growth, searcher)
@@ -93,7 +93,7 @@ class Inspector:
         if sparsity.wants_steps or self._strays.unsettled:
             sampler.insist()
 
-    def inspect_graph(self, lane: Lane, roots: list[Node], accumulates: bool) -> None:
+    def inspect_graph(self, lane: Lane, roots: list[Node], inputs: Sequence[Any] | None) -> None:
         with collector_paused():
             parameters = self.subjects.parameters() if lane.sampled else {}
             resident = [*parameters.values(), *self.subjects.buffers().values()] if lane.sampled else None
@@ -107,9 +107,11 @@ class Inspector:
             self._run("graph growth", self.growth.after_walk, walk)
             self._run("graph leaks", self.leaks.after_walk, walk.nodes)
             if lane.sampled and self._sees_parameters():
-                self._run("fit", self._fit.before_backward, walk, parameters, accumulates)
-                if accumulates:
+                self._run("fit", self._fit.before_backward, walk, parameters, inputs is None)
+                if inputs is None:
                     self._run("unregistered", self._strays.after_walk, walk)
+                else:
+                    self._strays.note_inputs(inputs)
                 if self._sparsity.tracks_pruned:
                     self._run("sparsity", self._sparsity.after_walk, walk)
                 if self.layers.unchecked:

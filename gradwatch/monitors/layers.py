@@ -58,13 +58,11 @@ class Layers:
             if {old, new} <= numbers or any(n and old and not n % old and n // old * new in numbers for n in numbers)
         } or {old: new for old, new in sizes.items() if old in numbers or new in numbers}
         leftovers = list(self._leftovers(layer, failed, related)) or list(_at_odds(layer, failed))
-        if not leftovers and not related:
-            return None
-        if not leftovers:  # the layer that failed is right, and what feeds it is not
+        if not leftovers and numbers.intersection(related):  # the layer that failed is right, and what feeds it is not
             others = (self._leftovers(name, module, related) for name, module in self._subjects.modules())
-            flattened = any(n not in (old, new) and not n % old for old, new in related.items() for n in numbers if old)
-            mentioned = any(old in numbers for old in related)
-            leftovers = [leftover for found in others for leftover in found] if mentioned or not flattened else []
+            leftovers = [leftover for found in others for leftover in found]
+        if not leftovers and not any(n and old and not n % old for n in numbers for old in related):
+            return None
         edited = [name for name, edit in self.suspects.items() if layer_mismatch.resizings([edit]).keys() & related]
         how = self._subjects.provenance(edited, frames.error_site(error))
         title = layer or type(failed).__name__

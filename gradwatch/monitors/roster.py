@@ -22,15 +22,21 @@ class Member:
     owned: bool
     joined_step: int
     last_step: int | None = None
-    # Where its step() was last called, and how many backwards the watch had seen by then.
+    # Where its step() was last called, with the watch's count of backwards and autograd's of nodes at the time.
     position: frames.Position | None = None
     backwards: int = 0
+    sequence: int = 0
     # The step and the models' generation at its last audit.
     audited_step: int = 0
     audited_generation: int = -1
-    group_sizes: list[int] = field(default_factory=list)
+    layout: list[int] = field(default_factory=list)
     # The names that its tensors had before the model dropped them, by id. It keeps them alive, so the ids hold.
     dropped: dict[int, str] = field(default_factory=dict)
+
+
+def layout_of(optimizer: Optimizer) -> list[int]:
+    """Cheap enough for every step. It changes when a group is added or resized, or a checkpoint is loaded."""
+    return [id(optimizer.state), *[len(group["params"]) for group in optimizer.param_groups]]
 
 
 class Roster:
@@ -55,6 +61,7 @@ class Roster:
             title = f"`{name}` ({kind})" if name else f"the {kind} optimizer"
             member = Member(weakref.ref(optimizer), self._joined, title, given, step)
             self._members[id(optimizer)] = member
+        member.layout = layout_of(optimizer)
         self._refresh(member, optimizer)
         return member
 

@@ -10,6 +10,7 @@ from types import FrameType
 from torch import Tensor
 
 from gradwatch.monitors import lane
+from gradwatch.monitors.roster import Roster
 from gradwatch.monitors.subjects import Subjects
 from gradwatch.probes import frames, source
 from gradwatch.probes.places import Trail
@@ -26,8 +27,9 @@ _ALLOWANCE_SHARE = 0.002
 
 
 class Searcher:
-    def __init__(self, subjects: Subjects) -> None:
+    def __init__(self, subjects: Subjects, roster: Roster) -> None:
         self._subjects = subjects
+        self._roster = roster
         self._started = time.monotonic()
         self._spent = 0.0
         self._turn = 0
@@ -60,6 +62,15 @@ class Searcher:
     def widen(self, search: Search) -> None:
         self._turn += 1
         search.through_libraries(_LIBRARY_SECONDS, self._turn - 1)
+
+    def find_optimizers(self, step: int) -> None:
+        """Those that have not shown themselves by stepping."""
+        if self.affordable():
+            with self.search() as search:
+                for optimizer in search.optimizers:
+                    # A wrapper has no hooks of its own, and is never seen to step.
+                    if "_optimizer_step_pre_hooks" in vars(optimizer):
+                        self._roster.join(optimizer, step)
 
     def files(self, stack: Sequence[FrameType] = ()) -> list[str]:
         return source.user_files(stack or frames.stack(), [module for _, module in self._subjects.modules()])

@@ -76,9 +76,19 @@ class Sparsity:
         self._context.report("sparsity", {"regrowth": pruned_regrowth.check(regrown, self._site)} if regrown else {})
 
     def _zeroing_line(self) -> Site | None:
+        running = {frame.f_code.co_name for frame in frames.stack()}
+
+        def likeness(write: source.Statement) -> tuple[bool, bool]:
+            return any(
+                "mask" in word or "prun" in word for word in (*write.uses, write.function)
+            ), write.function in running
+
         writes = (
             each
-            for each in source.statements(self._searcher.files())
-            if each.in_place and "grad" not in each.target and {"weight", "data"}.intersection(each.target)
+            for each in source.statements(self._searcher.files(), ["weight", "data"])
+            if each.in_place
+            and {"weight", "data"}.intersection(each.target)
+            and "grad" not in (*each.target, *each.uses)
         )
-        return next((each.site() for each in writes if each.function != "__init__"), None)
+        best = max((each for each in writes if each.function != "__init__"), key=likeness, default=None)
+        return best.site() if best else None

@@ -34,6 +34,7 @@ class _Suspect:
     site: Site | None
     strikes: int = 0
     step: int = 0
+    changes: bool = False
 
 
 class Strays:
@@ -48,6 +49,7 @@ class Strays:
         self._witnesses: set[object] = set()
         self._release: traps.Release | None = None
         self._traps = 0
+        self._inputs: set[int] = set()
         # The Parameters made inside a watched forward, by id, each with its layer's name and its line.
         self._built: dict[int, tuple[str, Site]] = {}
 
@@ -62,10 +64,18 @@ class Strays:
             self._release()
             self._release = None
 
+    def note_inputs(self, inputs: Sequence[Any]) -> None:
+        """A tensor that `autograd.grad` differentiates by, such as a grid of points, needs gradients but no training."""
+        self._inputs.update(map(id, inputs))
+
     def after_walk(self, walk: Walk) -> None:
         self.close()
         registered = self._subjects.parameter_ids
         strays = {id(leaf): leaf for leaf in walk.leaves() if id(leaf) not in registered and not is_distributed(leaf)}
+        while self._inputs:
+            strays.pop(self._inputs.pop(), None)
+        if any(each.strikes == 1 and each.form != "built" and not each.changes for each in self._suspects.values()):
+            self._searcher.find_optimizers(self._context.step())
         for _, optimizer in self._roster.members() if strays else ():
             for tensor in tensors_in(optimizer):
                 strays.pop(id(tensor), None)
@@ -89,7 +99,9 @@ class Strays:
             for path, each in self._suspects.items()
             if path in found or (fresh if each.form == "built" else step - each.step < 2)
         }
-        pending = any(0 < each.strikes < unregistered_parameter.STRIKES for each in self._suspects.values())
+        pending = any(
+            each.strikes < unregistered_parameter.STRIKES and not each.changes for each in self._suspects.values()
+        )
         self.wants_trap = fresh and self._traps < _MOST_TRAPS + step.bit_length()
         self.unsettled = self.wants_trap or pending
         self._report()
@@ -97,7 +109,7 @@ class Strays:
     def _strike(self, path: str, form: Form, evidence: object, site: Site | None, step: int) -> None:
         suspect = self._suspects.setdefault(path, _Suspect(form, evidence, site))
         if suspect.evidence != evidence:
-            suspect.evidence, suspect.strikes = evidence, 0
+            suspect.evidence, suspect.strikes, suspect.changes = evidence, 0, True
         elif suspect.step != step:
             suspect.strikes += 1
         suspect.step = step
@@ -106,7 +118,7 @@ class Strays:
         groups: dict[tuple[Form, str], list[str]] = {}
         for path, suspect in self._suspects.items():
             ignored = self._context.settings.ignores("unregistered_parameter", path)
-            if suspect.strikes >= unregistered_parameter.STRIKES and not ignored:
+            if suspect.strikes >= unregistered_parameter.STRIKES and not (ignored or suspect.changes):
                 suspect.site = suspect.site or self._assignment(path) or frames.user_site()
                 groups.setdefault((suspect.form, str(suspect.site)), []).append(path)
         findings: dict[str, Finding] = {

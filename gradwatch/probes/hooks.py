@@ -190,9 +190,9 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
         observers = _backward_observers()
         # torch passes the gradients, retain_graph, create_graph and inputs by position.
         keeps_graph = len(args) > 1 and bool(args[1])
-        accumulates = bool(kwargs.get("accumulate_grad"))
+        inputs = None if kwargs.get("accumulate_grad") or len(args) < 4 else args[3]
         for observer in observers:
-            deliver(observer, "before_backward", roots, keeps_graph, accumulates)
+            deliver(observer, "before_backward", roots, keeps_graph, inputs)
         try:
             result = run(roots, *args, **kwargs)
         except Exception as error:

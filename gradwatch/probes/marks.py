@@ -66,7 +66,8 @@ class Marks:
         return sum(weight * len(live) for weight, live in list(self._retired.items()))
 
     def some(self, most: int) -> list[Mark]:
-        marks = (reference() for reference in list(itertools.islice(self._exact, most)))
+        # A copy, because a mark may die on another thread at any moment.
+        marks = (reference() for reference in itertools.islice(self._exact.copy(), most))
         return [mark for mark in marks if mark is not None]
 
 

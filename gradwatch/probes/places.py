@@ -41,6 +41,10 @@ class Trail(NamedTuple):
         for step in self.steps():
             if step.via in ("cell", "local"):
                 names = [step.key[1] if step.via == "cell" else step.key]
+            elif step.parent and step.parent.key == "__defaults__" and step.parent.parent:
+                function = step.parent.parent.value
+                arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
+                names = [arguments[step.key - len(step.parent.value)]]
             elif type(step.key) is str and not step.key.isdigit():
                 names.append(step.key.rpartition(".")[2] if step.via == "root" else step.key)
         return names

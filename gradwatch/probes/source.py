@@ -23,7 +23,7 @@ _ADDERS = frozenset(
     | {"push", "heappush", "insort"}
 )
 _WEIGHTS: dict[Effect, int] = {"adds": 6, "accumulates": 6, "stores": 5, "assigns": 2, "calls": 0}
-_MOST_FILES = 12
+_COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 _MOST_LINES = 5000
 
 
@@ -40,6 +40,8 @@ class Statement:
     uses: frozenset[str]
     # It writes into the target's own memory: `x += y`, `x[i] = y` or `x.relu_()`.
     in_place: bool
+    # The lines of a comprehension or generator expression on its right-hand side.
+    comprehension: range
 
     def site(self) -> Site:
         return frames.site(self.file, self.line, self.function)
@@ -64,11 +66,26 @@ def _files_of(kind: type) -> Iterator[str]:
                     yield function.__code__.co_filename
 
 
-def statements(files: Sequence[str]) -> Iterator[Statement]:
-    for file in files[:_MOST_FILES]:
+def statements(files: Sequence[str], mentioning: Sequence[str] = ("",)) -> Iterator[Statement]:
+    """Parsing is slow, so only files that mention one of the words are read, and only so many lines of them."""
+    budget = _MOST_LINES
+    for file in files:
         lines = linecache.getlines(file)
-        if len(lines) <= _MOST_LINES:
-            yield from _parse(file, "".join(lines))
+        text = "".join(lines)
+        if len(lines) <= budget and any(word in text for word in mentioning):
+            budget -= len(lines)
+            yield from _parse(file, text)
+
+
+def collecting(stack: Iterable[FrameType]) -> Statement | None:
+    """The comprehension that is running, if any. What it has collected so far is in no variable."""
+    for frame in stack:
+        file = frame.f_code.co_filename
+        if frames.origin(file) == "user":
+            for statement in statements([file], ["for"]):
+                if frame.f_lineno in statement.comprehension and statement.effect != "calls":
+                    return statement
+    return None
 
 
 def changing(trail: Trail, files: Sequence[str], aliases: Sequence[str] = ()) -> Statement | None:
@@ -77,7 +94,7 @@ def changing(trail: Trail, files: Sequence[str], aliases: Sequence[str] = ()) ->
     own_files = user_files((), [step.value for step in reversed(trail.steps()[:-1])])
     own_files = [code.co_filename for code in codes if frames.origin(code.co_filename) == "user"] + own_files
     ordered = list(dict.fromkeys([*own_files, *files]))
-    candidates = list(statements(ordered))
+    candidates = list(statements(ordered, [*names[-2:], *aliases]))
     # After `kernel = self.buffer`, a write to `kernel` in that function is a write to the buffer.
     nicknames = {
         (statement.file, statement.function_line, statement.target)
@@ -112,7 +129,10 @@ def _score(statement: Statement, names: list[str], aliases: Sequence[str], codes
     shared = len(set(target) & set(names))
     if target[-1] == names[-1] or (len(target) == 1 and target[0] in aliases):
         # A bare name in some other function is likely to be another variable.
-        unrelated = len(target) == 1 and len(names) > 1 and target[0] not in aliases
+        rebinds = statement.effect in ("assigns", "accumulates") and not in_scope and _is_local(codes)
+        unrelated = len(target) == 1 and (rebinds or (len(names) > 1 and target[0] not in aliases))
+        # And an attribute or a key may only share its name with a variable.
+        unrelated |= len(target) > 1 and len(names) == 1 and _is_local(codes) and not in_scope
         return 10 + weight + shared + in_scope * 2 - unrelated * 7 if statement.effect != "calls" else 3
     if target[-1] in names[1:] or (target[-1] == names[0] and target[-1] != "self"):
         # `totals[key] += loss`, for the path totals["loss"]; or a call into the library object that holds it.
@@ -121,6 +141,10 @@ def _score(statement: Statement, names: list[str], aliases: Sequence[str], codes
             return 7 + weight + position / 10
         return 1 + position / 10 if statement.effect == "calls" else 0
     return 0
+
+
+def _is_local(codes: list[CodeType]) -> bool:
+    return len(codes) == 1 and codes[0].co_name != "<module>"
 
 
 @functools.lru_cache(maxsize=32)
@@ -138,11 +162,16 @@ def _parse(file: str, text: str) -> tuple[Statement, ...]:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             function, function_line = node.name, node.lineno
         for target, effect, sources in _effects(node):
-            uses = frozenset(word for source in sources for word in _all_words(source))
+            parts = [part for source in sources for part in ast.walk(source)]
+            variables = {part.id for part in parts if isinstance(part, ast.Name)}
+            uses = frozenset(variables.union(part.attr for part in parts if isinstance(part, ast.Attribute)))
             words, in_place = _words(target), effect in ("accumulates", "stores")
-            if effect == "assigns" and words and words[-1] in uses:
-                effect = "accumulates"
-            found.append(Statement(file, target.lineno, function, function_line, words, effect, uses, in_place))
+            if effect == "assigns" and words and any(_words(part) == words for part in parts):
+                # `state = state.detach()` is the cure, not the cause.
+                effect = "calls" if "detach" in uses and variables <= set(words) else "accumulates"
+            loop = next((part for part in parts if isinstance(part, _COMPREHENSIONS)), None)
+            lines = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) if loop else range(0)
+            found.append(Statement(file, target.lineno, function, function_line, words, effect, uses, in_place, lines))
         pending += [(child, function, function_line) for child in ast.iter_child_nodes(node)]
     return tuple(sorted(found, key=lambda statement: statement.line))
 
@@ -157,6 +186,8 @@ def _effects(node: ast.AST) -> Iterator[tuple[ast.expr, Effect, Sequence[ast.exp
                 pending += target.elts
             else:
                 yield target, "stores" if isinstance(target, ast.Subscript) else "assigns", [node.value]
+    elif isinstance(node, ast.Return) and node.value:
+        yield ast.copy_location(ast.Constant(None), node), "assigns", [node.value]
     elif isinstance(node, ast.Call):
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         yield node.func, "calls", arguments + [ast.Name(k.arg) for k in node.keywords if k.arg]
@@ -170,7 +201,7 @@ def _effects(node: ast.AST) -> Iterator[tuple[ast.expr, Effect, Sequence[ast.exp
                 yield node.func.value, "accumulates", arguments
 
 
-def _words(expression: ast.expr) -> tuple[str, ...]:
+def _words(expression: ast.AST) -> tuple[str, ...]:
     if isinstance(expression, ast.Name):
         return (expression.id,)
     if isinstance(expression, ast.Attribute):
@@ -182,9 +213,3 @@ def _words(expression: ast.expr) -> tuple[str, ...]:
     if isinstance(expression, ast.Call) and isinstance(expression.func, ast.Attribute):
         return _words(expression.func.value)  # history.setdefault(key, []).append(...)
     return ()
-
-
-def _all_words(expression: ast.expr) -> Iterator[str]:
-    for node in ast.walk(expression):
-        if isinstance(node, (ast.Name, ast.Attribute)):
-            yield node.id if isinstance(node, ast.Name) else node.attr

@@ -35,8 +35,6 @@ def test_the_diagnosis_reads_as_documented(watched, caplog):
 
 def test_a_finding_resolves_when_its_cause_goes(watched):
     model, opt, watch = watched
-    losses = [step(model, opt) for _ in range(40)]
-    del losses
     kept = []
     for _ in range(40):
         kept.append(step(model, opt))
@@ -74,6 +72,24 @@ def test_a_late_leak_is_found(watched):
     for _ in range(40):
         smoothed = 0.9 * smoothed + 0.1 * step(model, opt)
     expect(watch, True, "graph_leak", "smoothed", "smoothed = 0.9")
+
+
+def test_a_comprehension_that_is_still_running(watched, faulty):
+    model, opt, watch = watched
+    losses = [step(model, opt) if faulty else step(model, opt).item() for _ in range(40)]
+    assert len(losses) == 40
+    expect(watch, faulty, "graph_leak", "losses", "losses = [")
+
+
+def test_validation_summed_in_a_generator_expression(watched, faulty):
+    def evaluate():
+        return sum(loss_of(model) for _ in range(30)) / 30
+
+    model, _, watch = watched
+    model.eval()
+    with torch.set_grad_enabled(faulty):
+        evaluate()
+    expect(watch, faulty, "graph_leak", "comprehension in evaluate", "return sum(")
 
 
 def test_dictionary_of_lists(watched, faulty):
@@ -217,9 +233,8 @@ def test_queue_that_nobody_reads(watched):
 
 def test_notebook_output_history(watched):
     model, opt, watch = watched
-    outputs = {}
-    cell = "for n in range(40):\n    _ = Out[n] = step(model, opt)"
-    exec(compile(cell, "<cell>", "exec"), {"Out": outputs, "_oh": outputs, "step": step, "model": model, "opt": opt})
+    cell = "_oh = Out = {}\nfor n in range(40):\n    _ = Out[n] = step(model, opt)"
+    exec(compile(cell, "<cell>", "exec"), {"step": step, "model": model, "opt": opt})
     assert [finding.subject for finding in alarms(watch)] == ["Out"]
 
 
