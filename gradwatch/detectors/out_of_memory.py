@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -102,10 +103,13 @@ def check(failure: Failure, scene: Scene, fatal: bool) -> Finding:
     holders = [(dict(holder.bytes_by_device).get(device, 0), holder) for holder in scene.holders]
     holders = sorted((pair for pair in holders if pair[0]), key=lambda pair: -pair[0])[:5]
     figures = {"in use": used, "cached": failure.cached, "free": failure.free, "limit": scene.limit}
-    uses = sorted((use for use in scene.uses if use.device == device and use.bytes), key=lambda use: -use.bytes)
+    uses = Counter({use.category: use.bytes for use in scene.uses if use.device == device})
+    # The breakdown knows the growing holders only as they were at the search before this one.
+    since = min(uses["other"], sum(amount for amount, holder in holders if holder.bytes_per_step) - uses["retained"])
+    uses.update({"retained": max(0, since), "other": -max(0, since)})
     notes = {
         "at the time": ", ".join(f"{name} {size(amount)}" for name, amount in figures.items() if amount is not None),
-        "made up of": ", ".join(f"{use.category} {size(use.bytes)}" for use in uses),
+        "made up of": ", ".join(f"{category} {size(amount)}" for category, amount in uses.most_common() if amount),
         "largest holders": ", ".join(
             f"`{holder.path}` {size(amount)}" + (f" (added to at {holder.site})" if holder.site else "")
             for amount, holder in holders

@@ -115,7 +115,8 @@ class HostOutlook(Outlook):
         if workers and rise and worker_leak.is_leak(rise):
             if self._datasets is None:
                 self._datasets = host.loader_datasets()
-            self._context.report("workers", {"workers": worker_leak.check(rise, workers, self._datasets)})
+            finding = worker_leak.check(rise, workers, self._datasets, pressing=self._severity is not None)
+            self._context.report("workers", {"workers": finding})
         elif self._datasets is not None:
             self._datasets = None
             self._context.report("workers", {})

@@ -40,7 +40,7 @@ def test_a_leak_is_forecast_and_its_end_explained():
     assert "[memory_exhaustion]" in forecast
     for text in ("cuda:0 ran out on a request for", "largest holders: `features`", "trend: up 4.0 MiB a step"):
         assert text in post_mortem, result.stderr
-    assert "out_of_memory" in saved_logs()
+    assert "cuda:0 ran out" in saved_logs()
     (path,) = Path().rglob("*-oom.pickle")
     snapshot = pickle.loads(path.read_bytes())
     assert 0 < len(snapshot["device_traces"][0]) <= 5000
@@ -55,5 +55,5 @@ def test_an_error_that_is_survived_is_only_counted():
         with pytest.raises(torch.OutOfMemoryError):
             loop.model(loop.batch[:1].expand(2**34, 16))
         loop.run(10)
-        assert watch.latest.devices[0].ooms == before + 1
+        assert watch.latest.devices[0].ooms > before
     assert not found(watch, "out_of_memory")

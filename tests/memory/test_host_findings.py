@@ -1,9 +1,11 @@
-"""Real leaks of host memory against a stated limit, each in a fresh process."""
+"""Real leaks of host memory against a stated limit, each in a fresh process, and their look-alikes."""
 
 import json
 
 import pytest
 
+from gradwatch.detectors import worker_leak
+from gradwatch.detectors.trend import Rise
 from tests.memory.loops import run_script
 
 STEPS_TO_THE_LIMIT = 300
@@ -74,3 +76,33 @@ def test_a_leak_is_forecast_and_named(workers, culprit):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_capped_cache_is_quiet(workers):
     assert train(workers, cached=16)["findings"] == {}
+
+
+def test_the_heap_of_a_new_image_worker_gives_no_warning():
+    """Under glibc it grows steadily by a few hundred MiB, and then stops."""
+    source = """
+        import torch, gradwatch
+        from tests.memory.loops import Loop
+
+        class Images(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4 * 400
+
+            def __getitem__(self, index):
+                return torch.ones(3, 512, 512) * 2
+
+        loop = Loop()
+        watch = gradwatch.attach(loop.model, loop.opt, raise_on="warning")
+        for batch in torch.utils.data.DataLoader(Images(), batch_size=4, num_workers=1):
+            loop.step()
+        assert watch.latest.step == 400
+    """
+    result = run_script(source)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("steps", "severity"), [(1000, "info"), (2100, "warning")])
+def test_workers_that_never_settle_are_a_warning_even_with_room_to_spare(steps, severity):
+    rise = Rise(0, steps, 2**20, 0.1, steps * 2**20, 2**32, 0)
+    assert worker_leak.is_leak(rise)
+    assert worker_leak.check(rise, 8, [], pressing=False).severity == severity

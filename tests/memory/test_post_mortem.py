@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -40,12 +41,13 @@ def fail_in_forward(loop, error):
         loop.step()
 
 
-def test_a_real_error_is_printed_and_saved_before_the_process_dies():
+@pytest.mark.parametrize("start", ["main()", "torch.multiprocessing.start_processes(main, start_method='fork')"])
+def test_a_real_error_is_printed_and_saved_before_the_process_dies(start):
     source = """
         import resource, psutil, torch, gradwatch
         from tests.memory.loops import Loop
 
-        def main():
+        def main(rank=0):
             loop = Loop()
             loop.step()
             gradwatch.attach(loop.model, loop.opt, port=0)
@@ -57,14 +59,15 @@ def test_a_real_error_is_printed_and_saved_before_the_process_dies():
                     resource.setrlimit(resource.RLIMIT_AS, (room, resource.RLIM_INFINITY))
                 features.append(torch.ones(2**21))
 
-        main()
+        START
     """
-    result = run_script(source)
+    result = run_script(source.replace("START", start))
     assert result.returncode == 1
     assert "DefaultCPUAllocator: can't allocate memory" in result.stderr
     post_mortem = result.stderr.partition("critical[out_of_memory]")[2]
     for text in ("a request for 8.0 MiB", "train.py:15 in main", "holders: `features`", "trend: up 8.", "parameters"):
         assert text in post_mortem, result.stderr
+    assert re.search(r"retained (\d+ MiB).*\n.*`features` \1", post_mortem)
     assert "host memory ran out" in saved_logs()
 
 
