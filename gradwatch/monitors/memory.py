@@ -174,7 +174,9 @@ class MemoryMonitor:
             _, failure, scene = unsettled
         else:
             return
-        holders = self._context.guard.run("post-mortem", self._holders, True) or ()
+        # The search is cut short on a large heap, and may then miss a holder that is already known.
+        searched = self._context.guard.run("post-mortem", self._holders, True) or ()
+        holders = list({holder.path: holder for holder in (*self._holders(False), *searched)}.values())
         finding = out_of_memory.check(failure, replace(scene, holders=holders), fatal=found is not None)
         if found and self._context.settings.oom_snapshot and failure.device.startswith("cuda"):
             note = self._context.guard.run("snapshot", self._save_snapshot) or "snapshot: not saved"

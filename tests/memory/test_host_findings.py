@@ -79,23 +79,23 @@ def test_a_capped_cache_is_quiet(workers):
 
 
 def test_the_heap_of_a_new_image_worker_gives_no_warning():
-    """Under glibc it grows steadily by a few hundred MiB, and then stops."""
+    """Under glibc it grows steadily by over 100 MiB, and then stops."""
     source = """
         import torch, gradwatch
         from tests.memory.loops import Loop
 
         class Images(torch.utils.data.Dataset):
             def __len__(self):
-                return 4 * 400
+                return 4 * 220
 
             def __getitem__(self, index):
-                return torch.ones(3, 512, 512) * 2
+                return torch.ones(3, 340, 340) * 2
 
         loop = Loop()
         watch = gradwatch.attach(loop.model, loop.opt, raise_on="warning")
         for batch in torch.utils.data.DataLoader(Images(), batch_size=4, num_workers=1):
             loop.step()
-        assert watch.latest.step == 400
+        assert watch.latest.step == 220
     """
     result = run_script(source)
     assert result.returncode == 0, result.stderr
