@@ -46,7 +46,7 @@ class Reach:
 
     def add(self, earlier_steps: Collection[int], complete: bool) -> None:
         """What the walks of one step reached."""
-        if not complete and len(earlier_steps) > 1:
+        if not complete and (self.growing or len(earlier_steps) > 1):
             self.growing |= self.rises >= _RISES
             return
         oldest = min(earlier_steps, default=None)

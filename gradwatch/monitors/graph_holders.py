@@ -14,7 +14,7 @@ from gradwatch.probes.search import Search
 from gradwatch.probes.tensors import Node, Tally, read_grad, storage_of
 
 _SECONDS = 0.06
-_NODES_IN_ALL = 40_000
+_NODES_IN_ALL = 20_000
 _FEWEST_NODES = 4000
 _FEW_TENSORS = 16
 
@@ -88,7 +88,7 @@ def _examine(place: Place, key: str, most: int, deadline: float) -> GraphHolder:
     marks = _old_marks(walk, key)
     if len(found) == 1 or len(marks) > 2:
         return GraphHolder(trail, None, None, marks, {node}, walk.nodes, 1 if walk.complete else None, [trail])
-    some = found[:: max(len(found) * len(walk.nodes) // _NODES_IN_ALL, 1)]
+    some = found[:: len(found) * len(walk.nodes) // _NODES_IN_ALL + 1]
     roots = [node for node, _ in some]
     walk = graph.walk(roots, _NODES_IN_ALL, deadline)
     marks = _old_marks(walk, key)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
+
+from torch import Tensor
 
 from gradwatch.detectors import graph_leak
 from gradwatch.detectors.graph_leak import Leak
@@ -41,6 +44,9 @@ class GraphLeaks:
         self._growth = growth
         self._searcher = searcher
         self._searched_at = 0
+        # A thread sees only its own variables. Those that have searched at this count, and the one that found a holder.
+        self._searched_on: set[int | None] = set()
+        self._finder: threading.Thread | None = None
         self._calm = 0
         self._batch_bytes = 0
         self._findings: dict[str, Finding] = {}
@@ -56,25 +62,25 @@ class GraphLeaks:
                 self._context_cycle = function.__name__, attribute, stores[0].site() if stores else None
                 return
 
-    def after_validation_batch(self, lane: Lane, output: list[Node]) -> None:
+    def after_validation_batch(self, lane: Lane, output: list[Tensor]) -> None:
         retained = self._graphs.retained
         if lane.batches == graph_leak.FEWEST_BATCHES + 2 and retained >= graph_leak.FEWEST_BATCHES:
             tally = Tally(storage_keys(self._subjects.parameters().values()))
-            for tensor in graph.saved_tensors(graph.walk(output).nodes):
+            for tensor in graph.saved_tensors(graph.walk(graph.root_nodes(output)).nodes):
                 tally.add(tensor)
             self._batch_bytes = tally.bytes.total()
         large = retained >= graph_leak.FEWEST_BATCHES and retained * self._batch_bytes >= graph_leak.LARGE_BYTES
-        if (large or retained >= graph_leak.VALIDATION_BATCHES) and retained >= 2 * self._searched_at:
+        if (large or retained >= graph_leak.VALIDATION_BATCHES) and self._is_due(lane):
             self._diagnose(lane)
 
     def after_step(self, lane: Lane) -> None:
         retained = self._graphs.retained
-        if retained >= max(graph_leak.STEPS, 2 * self._searched_at, 2 * self._graphs.longest_rollout):
+        if retained >= max(graph_leak.STEPS, 2 * self._graphs.longest_rollout) and self._is_due(lane):
             self._diagnose(lane)
         elif self.active:
             self._calm = self._calm + 1 if retained <= max(HEALTHY_GRAPHS, self._searched_at // 64) + 1 else 0
             if self._calm >= _CALM_STEPS:
-                self.active, self._searched_at, self._calm = False, 0, 0
+                self.active, self._searched_at, self._calm, self._finder = False, 0, 0, None
                 self._context.report(_SCOPE, {})
 
     def holdings(self) -> list[Holding]:
@@ -98,14 +104,24 @@ class GraphLeaks:
         holders, _ = graph_holders.find(search, self._graphs.marks.key, 1)
         return [leak.holding for leak in self._leaks(search, holders, None)]
 
+    def _is_due(self, lane: Lane) -> bool:
+        doubled = self._graphs.retained >= 2 * self._searched_at
+        if self._finder and self._finder.is_alive():
+            return doubled and lane.thread is self._finder
+        return doubled or (lane.thread.ident not in self._searched_on and self._searcher.affordable())
+
     def _diagnose(self, lane: Lane) -> None:
         graphs = self._graphs
         self.active, self._calm = True, 0
+        if graphs.retained >= 2 * self._searched_at:
+            self._searched_on.clear()
+        self._searched_on.add(lane.thread.ident)
         if self._findings and not self._searcher.affordable():
             scale = graphs.retained / self._searched_at if self._searched_at else 1
             self._holdings = [_scaled(holding, scale) for holding in self._holdings]
         else:
             self._findings = self._search(lane)
+            self._finder = lane.thread if self._holdings else None
         self._searched_at = graphs.retained
         self._context.report(_SCOPE, self._findings)
 

@@ -7,18 +7,19 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradwatch.monitors.lane import Lane, Walked
 from gradwatch.probes import graph
 from gradwatch.probes.graph import Walk
-from gradwatch.probes.marks import Mark, Marks, output_nodes
+from gradwatch.probes.marks import Mark, Marks, graph_outputs
 from gradwatch.probes.tensors import Node, Tally, storage_keys
 
 # A graph made in training mode may be waiting for its backward. It gets this many steps.
 _GRACE_STEPS = 32
 _SHORT_RUN = 4
-_MOST_WAITING = 4096
+# Of those before one backward, which may form one chain: see `probes.depth`.
+_FORWARDS_MARKED = 1024
 # Healthy loops keep the last loss, and perhaps the best.
 HEALTHY_GRAPHS = 2
 _PROBE_EVERY = 64
@@ -36,21 +37,21 @@ class Graphs:
         self._reads_saved = reads_saved
         # The most forward batches that one backward has been seen to use.
         self.longest_rollout = 0
-        self._waiting: deque[weakref.ref[Mark]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[weakref.ref[Mark]] = deque(maxlen=4 * _FORWARDS_MARKED)
         self._last_was_walked = False
         self._rose = {True: False, False: False}
 
-    def after_forward(self, lane: Lane, module: nn.Module, output: Any) -> list[Node]:
-        """Returns the output's nodes if they begin another validation batch."""
-        nodes = output_nodes(output)
-        if not nodes:
-            return nodes
+    def after_forward(self, lane: Lane, module: nn.Module, output: Any) -> list[Tensor]:
+        """Returns the output's tensors if they begin another validation batch."""
+        tensors = graph_outputs(output)
+        if not tensors:
+            return tensors
         key, training = id(module), module.training
         begins = not lane.batches or key == lane.first_module
         # A frozen part in eval mode, between a training forward and its backward, is no validation.
         validation = not training and (not lane.training_modules or key in lane.training_modules)
         if validation and lane.training_modules:
-            lane.training_modules, lane.batches, begins = set(), 0, True
+            lane.training_modules, lane.batches, lane.forwards, begins = set(), 0, 0, True
         if training:
             lane.training_modules.add(key)
         if begins:
@@ -59,9 +60,12 @@ class Graphs:
             if lane.batches > 1:
                 self._begin_batch(lane, validation)
         mark = lane.batch_mark or lane.mark or self._step_mark(lane)
-        for node in nodes:
-            self.marks.put(node, mark)
-        return nodes if begins and validation and lane.batch_mark else []
+        new_validation_batch = begins and validation and lane.batch_mark is not None
+        lane.forwards += 1
+        if mark.weight and (new_validation_batch or lane.forwards <= _FORWARDS_MARKED):
+            for tensor in tensors:
+                self.marks.put(tensor.grad_fn, mark)
+        return tensors if new_validation_batch else []
 
     def before_backward(self, lane: Lane, roots: Sequence[Any], keeps_graph: bool) -> list[Node]:
         nodes = graph.root_nodes(roots)
@@ -102,7 +106,7 @@ class Graphs:
         return walk
 
     def end_batches(self, lane: Lane) -> None:
-        lane.batches, lane.batch_mark = 0, None
+        lane.batches, lane.forwards, lane.batch_mark = 0, 0, None
         lane.training_modules.clear()
 
     def close_round(self, lane: Lane) -> None:
@@ -138,7 +142,8 @@ class Graphs:
             self.marks.retire(previous)
             del previous  # the count is of marks that only graphs keep
             self.retained = self.marks.count()
-        if lane.batches > max(2 * self.longest_rollout, 1 if validation else _SHORT_RUN):
+        unmarked = not validation and lane.forwards >= _FORWARDS_MARKED
+        if lane.batches > max(2 * self.longest_rollout, 1 if validation else _SHORT_RUN) and not unmarked:
             lane.batch_mark = self.marks.new(self.round, validation)
             if not validation:
                 self._waiting.append(weakref.ref(lane.batch_mark))

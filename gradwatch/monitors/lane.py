@@ -57,6 +57,7 @@ class Lane:
         self.walked: Walked | None = None
 
         # The forwards with a graph since the last backward or step. A batch ends when its first module runs again.
+        self.forwards = 0
         self.batches = 0
         self.first_module = 0
         self.batch_mark: Mark | None = None

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gradwatch.probes import depth
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.private import find
-from gradwatch.probes.tensors import Node, is_tensor, node_of
+from gradwatch.probes.tensors import Node, is_exactly, is_tensor, node_of
 from gradwatch.records import Shape
 
-MOST_NODES = 100_000
 _ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
 _SAVED = "_raw_saved_"
 _saved_names: dict[type, tuple[str, ...]] = {}
@@ -46,14 +46,16 @@ def root_nodes(roots: Iterable[Any]) -> list[Node]:
     return [node for node in nodes if node is not None and type(node) is not _ACCUMULATE_GRAD]
 
 
-def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None = None) -> Walk:
+def walk(roots: Iterable[Node], most: int = depth.MOST_NODES, deadline: float | None = None) -> Walk:
     """Stops past `most` nodes, or at a deadline on `time.thread_time()`."""
+    most = min(most, depth.allowance())
     nodes = list(dict.fromkeys(roots))
     seen = set(nodes)
     accumulators: list[Node] = []
     leaf_edges: list[tuple[Node, Node]] = []
     for index, node in enumerate(nodes):
         if index >= most or (deadline and not index & 1023 and index and time.thread_time() > deadline):
+            depth.charge([node for node in nodes[:index] if type(node) is not _ACCUMULATE_GRAD])
             return Walk(nodes[:index], accumulators, leaf_edges, complete=False)
         for child, _ in node.next_functions:
             if child is None:
@@ -124,7 +126,7 @@ def context_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
     """The tensors that a custom Function keeps as attributes of its ctx, which is the node itself."""
     if issubclass(type(node), BackwardCFunction):
         for name, value in node.__dict__.items():
-            parts = value.values() if type(value) is dict else value if type(value) in (tuple, list) else (value,)
+            parts = value.values() if type(value) is dict else value if is_exactly(value, tuple, list) else (value,)
             yield from ((name, part) for part in parts if is_tensor(part))
 
 

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 
 from gradwatch.probes import frames
+from gradwatch.probes.tensors import is_exactly
 from gradwatch.records import Site
 
 # How a child is reached: `.key`, `[key]`, as a closure's or a generator's variable, or by no spelling at all.
@@ -57,7 +58,9 @@ def layout_of(kind: type) -> Layout:
     lineage = bases(kind)
     ids = set(map(id, lineage))
     namespaces = [class_attributes(base) for base in lineage]
-    dictionary = next((found for names in namespaces if type(found := names.get("__dict__")) in _DESCRIPTORS), None)
+    dictionary = next(
+        (found for names in namespaces if is_exactly(found := names.get("__dict__"), *_DESCRIPTORS)), None
+    )
     slots = [
         (name, member)
         for names in namespaces
@@ -86,7 +89,7 @@ def layout_of(kind: type) -> Layout:
 
 def _is_native(base: type, names: Any) -> bool:
     in_c = (types.BuiltinFunctionType, types.WrapperDescriptorType)
-    return not _flags(base) & _HEAP_TYPE or any(type(names.get(name)) in in_c for name in ("__new__", "__next__"))
+    return not _flags(base) & _HEAP_TYPE or any(is_exactly(names.get(name), *in_c) for name in ("__new__", "__next__"))
 
 
 def class_file(kind: type) -> str | None:

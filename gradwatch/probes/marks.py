@@ -10,10 +10,12 @@ import random
 import weakref
 from typing import Any
 
+from torch import Tensor
+
 from gradwatch.probes.tensors import Node, is_tensor
 
 # Past this many live marks only some graphs are marked, each standing for several, so that memory stays flat.
-_EXACT_UP_TO = 4096
+_EXACT_UP_TO = 2048
 _OUTPUTS_MARKED = 16
 _watch_numbers = itertools.count()
 
@@ -71,14 +73,10 @@ class Marks:
         return [mark for mark in marks if mark is not None]
 
 
-def output_nodes(output: Any, depth: int = 3) -> list[Node]:
-    """The graph nodes behind what a forward returned: a tensor, or containers and records of them."""
+def graph_outputs(output: Any, depth: int = 3) -> list[Tensor]:
+    """The tensors with a graph in what a forward returned: a tensor, or containers and records of them."""
     if is_tensor(output):
-        try:
-            node = output.grad_fn
-        except RuntimeError:  # a view that was modified in place: torch raises only if it is used
-            return []
-        return [] if node is None else [node]
+        return [output] if output.requires_grad and not _is_leaf(output) else []
     kind = type(output)
     if not depth or output is None:
         return []
@@ -91,4 +89,11 @@ def output_nodes(output: Any, depth: int = 3) -> list[Node]:
             parts = iter(object.__getattribute__(output, "__dict__").values())
         except AttributeError:
             return []
-    return [node for part in itertools.islice(parts, _OUTPUTS_MARKED) for node in output_nodes(part, depth - 1)]
+    return [found for part in itertools.islice(parts, _OUTPUTS_MARKED) for found in graph_outputs(part, depth - 1)]
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view that was modified in place: torch raises only if it is used
+        return True

@@ -21,10 +21,11 @@ from gradwatch.probes import frames, heap
 from gradwatch.probes.heap import Layout, Via
 from gradwatch.probes.models import named_modules
 from gradwatch.probes.places import Place, Trail
-from gradwatch.probes.tensors import node_of, read_grad, storage_of
+from gradwatch.probes.tensors import is_exactly, node_of, read_grad, storage_of
 
 _SCALARS = frozenset(map(id, (type(None), bool, int, float, complex, types.CodeType, types.BuiltinFunctionType)))
 _STRINGS = frozenset(map(id, (str, bytes, bytearray)))
+_PLAIN_KEYS = frozenset(map(id, (str, int)))
 _MAY_BE_EMPTY = frozenset(map(id, (dict, list, tuple, set, OrderedDict)))
 # Larger containers are sampled.
 _ITEMS_PER_CONTAINER = 1024
@@ -228,10 +229,10 @@ class Search:
             self._seen.discard(id(value))  # a later stage may enter it
             return
         for name, held in list((heap.class_attributes(value) if is_class else value.__dict__).items()):
-            if type(held) in (staticmethod, classmethod):
+            if is_exactly(held, staticmethod, classmethod):
                 held = held.__func__
             # Libraries have too many functions, and these seldom hold data.
-            skipped = self._in_libraries and type(held) in (types.FunctionType, types.ModuleType, property)
+            skipped = self._in_libraries and is_exactly(held, types.FunctionType, types.ModuleType, property)
             if type(name) is str and not skipped and (name[:2] != "__" or type(held) is heap.LruCache):
                 self._offer(place, trail, "attribute", name, held)
 
@@ -266,10 +267,10 @@ class Search:
             return
         named = container is tuple or all(type(key) is str for key, _ in entries)
         wild = length > (_LONGEST_RECORD.get(container, _LONGEST_OTHER) if named else _LONGEST_OTHER)
-        wild = wild or not all(type(key) in (str, int) for key, _ in entries)
+        wild = wild or not all(id(type(key)) in _PLAIN_KEYS for key, _ in entries)
         for key, held in entries:
             self._offer(place, trail, "item", key, held, wild)
-            if container is dict and type(key) not in (str, int):
+            if container is dict and id(type(key)) not in _PLAIN_KEYS:
                 self._offer(place, trail, "hidden", None, key, wild=True)
         if wild and entries:
             place.children["item"].offered += length

@@ -35,15 +35,17 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return issubclass(type(value), Tensor)
 
 
+def is_exactly(value: object, *kinds: type) -> bool:
+    """`type(value) in kinds` would run a metaclass's `__eq__`."""
+    return id(type(value)) in map(id, kinds)
+
+
 def is_distributed(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
 def shape_of(tensor: Tensor) -> Shape | None:
-    try:
-        return tuple(map(int, read_shape(tensor)))
-    except RuntimeError:  # a nested tensor
-        return None
+    return None if tensor.is_nested else tuple(map(int, read_shape(tensor)))
 
 
 def version_of(tensor: Tensor) -> int:
