@@ -1,0 +1,36 @@
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+
+from benchmarks import overhead
+from benchmarks.limits import LIMITS
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> None:
+    known = [*WORKLOADS, *LIMITS]
+    parser = argparse.ArgumentParser("benchmarks/run", description="Measures what gradwatch costs. Needs Linux.")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; by default all")
+    parser.add_argument("--rounds", type=int, default=3, help="sets of fresh processes for each workload")
+    parser.add_argument("--no-peers", action="store_true", help="leave out TraceML, stormlog and torch.profiler")
+    options = parser.parse_args()
+    if unknown := set(options.names).difference(known):
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}; expected any of {', '.join(known)}")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in options.names or known:
+            if name in WORKLOADS:
+                overhead.report(name, options.rounds, not options.no_peers)
+            else:
+                process = multiprocessing.get_context("spawn").Process(target=LIMITS[name])
+                process.start()
+                process.join()
+                assert process.exitcode == 0
+
+
+if __name__ == "__main__":
+    main()

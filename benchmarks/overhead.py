@@ -1,0 +1,95 @@
+"""Times a loop under each tool. Their processes share one core and take turns, so that noise hits all alike."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.watchers import OURS, PEERS
+from benchmarks.workloads import WORKLOADS
+
+
+class Reading(NamedTuple):
+    cpu_seconds: float
+    own_account: float
+
+
+def report(name: str, rounds: int, peers: bool) -> None:
+    workload = WORKLOADS[name]
+    tools = [*OURS, *(PEERS if peers and workload.with_peers else ())]
+    results = [_round(name, tools) for _ in range(rounds)]
+    bare_ms = statistics.median(1000 * each["bare"][1].cpu_seconds / workload.later_steps for each in results)
+    print(f"\n{name}: {bare_ms:.2f} ms a step bare; CPU time against bare, median (range) of {rounds} rounds")
+    print(f"  {'':16}{f'first {workload.first_steps} steps':26}next {workload.later_steps:,}")
+    for tool in tools[1:]:
+        first, later = (
+            _spread([each[tool][phase].cpu_seconds / each["bare"][phase].cpu_seconds for each in results])
+            for phase in (0, 1)
+        )
+        print(f"  {tool:16}{first:26}{later}")
+    first, later = (
+        _spread([1 + each["gradwatch"][phase].own_account / each["bare"][phase].cpu_seconds for each in results])
+        for phase in (0, 1)
+    )
+    print(f"  {'by its metric':16}{first:26}{later}", flush=True)
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
+
+
+def _round(name: str, tools: list[str]) -> dict[str, list[Reading]]:
+    """Fresh processes, since memory layout alone moves a process's speed."""
+    workload, context = WORKLOADS[name], multiprocessing.get_context("spawn")
+    pipes, processes = {}, []
+    for tool in tools:
+        pipes[tool], theirs = context.Pipe()
+        processes.append(context.Process(target=_work, args=(name, tool, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    readings: dict[str, list[Reading]] = {tool: [] for tool in tools}
+    for steps in (workload.first_steps, workload.later_steps):
+        for _ in range(steps // workload.steps_per_turn):
+            for tool in random.sample(tools, len(tools)):
+                pipes[tool].send_bytes(b"train")
+                pipes[tool].recv_bytes()
+        for tool, pipe in pipes.items():
+            pipe.send_bytes(b"read")
+            readings[tool].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send_bytes(b"end")
+    for process in processes:
+        process.join()
+        assert process.exitcode == 0
+    return readings
+
+
+def _work(name: str, tool: str, pipe: Connection) -> None:
+    os.dup2(2, 1)  # the tools' chatter stays out of the table
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    workload = WORKLOADS[name]
+    loop = workload.build()
+    with (OURS | PEERS)[tool](loop) as watched:
+        account = watched.own_account()
+        pipe.send(None)
+        started = time.process_time()
+        while (order := pipe.recv_bytes()) != b"end":
+            if order == b"read":
+                spent, before, account = time.process_time() - started, account, watched.own_account()
+                pipe.send(Reading(spent, account - before))
+                started = time.process_time()
+            else:
+                for _ in range(workload.steps_per_turn):
+                    watched.step()
+                pipe.send_bytes(b"")

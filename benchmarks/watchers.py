@@ -1,0 +1,98 @@
+"""Each tool around a loop, used as its own documentation says."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import gradwatch
+from benchmarks.workloads import Loop
+
+
+@dataclass(frozen=True)
+class Watched:
+    step: Callable[[], None]
+    # The seconds that the tool says it has cost.
+    own_account: Callable[[], float] = float
+
+
+def scrape(watch: gradwatch.Watch) -> str:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{watch.url}/metrics") as response:
+        return response.read().decode()
+
+
+@contextmanager
+def bare(loop: Loop) -> Iterator[Watched]:
+    yield Watched(loop.step)
+
+
+@contextmanager
+def with_gradwatch(loop: Loop) -> Iterator[Watched]:
+    def own_account() -> float:
+        (line,) = (each for each in scrape(watch).splitlines() if each.startswith("gradwatch_overhead_seconds_total"))
+        return float(line.split()[-1])
+
+    with gradwatch.attach(loop.model, loop.optimizer, port=0) as watch:
+        yield Watched(loop.step, own_account)
+        assert [finding.subject for finding in watch.findings] == ["loop.total"] * loop.total.requires_grad
+        assert watch.latest
+
+
+@contextmanager
+def with_traceml(loop: Loop) -> Iterator[Watched]:
+    import traceml_ai
+
+    def step() -> None:
+        with traceml_ai.trace_step(loop.model):
+            loop.step()
+
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [Path(sys.executable).with_name("traceml"), "serve", f"--aggregator-port={port}"]
+    with subprocess.Popen([*command, "--aggregator-bind-host=127.0.0.1"], stdout=sys.stderr) as server:
+        try:
+            traceml_ai.init(
+                aggregator_host="127.0.0.1", aggregator_port=port, connect_timeout_sec=120, on_missing_aggregator="raise"
+            )
+            yield Watched(step)
+        finally:
+            server.kill()
+
+
+@contextmanager
+def with_stormlog(loop: Loop) -> Iterator[Watched]:
+    from stormlog.cpu_profiler import CPUMemoryProfiler
+
+    def step() -> None:
+        with profiler.profile_context("step"):
+            loop.step()
+
+    profiler = CPUMemoryProfiler()
+    yield Watched(step)
+    assert profiler.results
+
+
+@contextmanager
+def with_profiler(loop: Loop) -> Iterator[Watched]:
+    """Records all the time, in windows of 16 steps that are thrown away, since its memory is unbounded."""
+
+    def step() -> None:
+        loop.step()
+        profiler.step()
+
+    schedule = torch.profiler.schedule(wait=0, warmup=0, active=16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], schedule=schedule) as profiler:
+        yield Watched(step)
+        assert profiler.step_num
+
+
+OURS = {"bare": bare, "control": bare, "gradwatch": with_gradwatch}
+PEERS = {"TraceML": with_traceml, "stormlog": with_stormlog, "torch.profiler": with_profiler}

@@ -1,0 +1,72 @@
+"""The training loops that are timed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+
+class Loop:
+    def __init__(self, model: nn.Module, loss: Callable[[], Tensor], leaks: bool = False) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        self.total = torch.zeros(())
+        self._loss = loss
+        self._leaks = leaks
+
+    def step(self) -> None:
+        loss = self._loss()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.total += loss if self._leaks else loss.detach()
+
+
+def mlp(leaks: bool = False, width: int = 128, rows: int = 64) -> Loop:
+    model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+
+    def loss() -> Tensor:
+        return nn.functional.cross_entropy(model(torch.randn(rows, 64)), torch.randint(10, (rows,)))
+
+    return Loop(model, loss, leaks)
+
+
+def transformer(layers: int) -> Loop:
+    """So narrow that the host's work is all there is, as when a GPU does the arithmetic."""
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(layers)))
+    return Loop(model, lambda: (model(torch.randn(2, 8, 16)) - torch.randn(2, 8, 16)).square().mean())
+
+
+def distilgpt2() -> Loop:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+
+    def loss() -> Tensor:
+        tokens = torch.randint(50_000, (2, 32))
+        return model(tokens, labels=tokens).loss
+
+    return Loop(model, loss)
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], Loop]
+    # The first steps are sampled densely, and are timed apart.
+    first_steps: int
+    later_steps: int
+    steps_per_turn: int
+    with_peers: bool = True
+
+
+WORKLOADS = {
+    "mlp": Workload(mlp, 512, 8192, 4),
+    "transformer": Workload(partial(transformer, 24), 64, 512, 1),
+    "distilgpt2": Workload(distilgpt2, 16, 32, 1),
+    "transformer-x10": Workload(partial(transformer, 240), 64, 256, 1, with_peers=False),
+    "leak": Workload(partial(mlp, leaks=True), 512, 99_488, 4, with_peers=False),
+}
