@@ -105,8 +105,9 @@ class Agent:
             self.close()
 
     @property
-    def saw_forward(self) -> bool:
-        return self._observer.saw_forward
+    def saw_model_in_use(self) -> bool:
+        """A forward inside a compiled training step is not seen, but the optimizer's step is."""
+        return self._observer.saw_forward or (self._observer.steps > 0 and self._inspector.roster.any_owned)
 
     def expects_backward(self) -> bool:
         lane = self._lanes.lane

@@ -6,6 +6,9 @@ import math
 
 _FIRST_STEPS = 8
 _LONGEST_INTERVAL = 1024
+# A short run has few steps in which to show its faults. Sampling is dense until it has had these steps, and this time.
+_SHORT_RUN_STEPS = 64
+_SHORT_RUN_SECONDS = 0.25
 
 
 class Sampler:
@@ -17,6 +20,7 @@ class Sampler:
         self._share = share
         self._first_steps = first_steps
         self._owed = 0
+        self._spent = 0.0
 
     def insist(self, steps: int = 1) -> None:
         self._owed = max(self._owed, steps)
@@ -30,6 +34,7 @@ class Sampler:
     def spent(self, seconds: float, step: int, mean_step_seconds: float) -> None:
         if not self._fixed:
             affordable = 2 ** math.ceil(math.log2(max(seconds / max(self._share * mean_step_seconds, 1e-9), 1)))
-            # A short run is sampled often whatever it costs: it has few steps in which to show its faults.
-            early = 1 << max((step // self._first_steps).bit_length() - 1, 0)
-            self.interval = min(affordable, early, _LONGEST_INTERVAL)
+            self.interval = min(affordable, _LONGEST_INTERVAL)
+            self._spent += seconds
+            if step < _SHORT_RUN_STEPS or self._spent < _SHORT_RUN_SECONDS:
+                self.interval = min(self.interval, 1 << max((step // self._first_steps).bit_length() - 1, 0))

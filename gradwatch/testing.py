@@ -50,8 +50,7 @@ def expect_healthy(
             crash = error
     if diagnoses := _diagnoses(watch, fail_on):
         raise AssertionError(diagnoses) from crash
-    # A forward inside a compiled training step is not seen, but the step is.
-    if not (watch.latest or (watch._agent and watch._agent.saw_forward)):
+    if not (watch._agent and watch._agent.saw_model_in_use):
         raise AssertionError("gradwatch saw no forward or optimizer step of this model, so nothing was checked")
 
 

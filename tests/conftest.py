@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -12,3 +13,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 def own_folder(tmp_path, monkeypatch):
     """A warning starts a run log in the working directory."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_watch_outlives_its_test():
+    yield
+    if module := sys.modules.get("gradwatch.agent"):
+        for agent in module.agents():
+            agent.close()

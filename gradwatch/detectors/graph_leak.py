@@ -92,7 +92,7 @@ def check_context(function: str, attribute: str, graphs: int, site: Site | None)
     )
 
 
-def check_comprehension(variable: str | None, graphs: int, validation: bool, site: Site) -> Finding:
+def check_comprehension(variable: str | None, graphs: int, validation: bool, cut_short: bool, site: Site) -> Finding:
     what = f"the comprehension that builds `{variable}`" if variable else "this comprehension"
     return RULE.finding(
         "warning",
@@ -100,6 +100,7 @@ def check_comprehension(variable: str | None, graphs: int, validation: bool, sit
         f"{what} keeps the graphs of {_past(graphs, validation)} alive",
         fix=_NO_GRAD if validation else "collect each tensor's .item() or .detach() instead",
         site=site,
+        notes=["the search ran out of time, so a distant variable could be the holder instead"] if cut_short else [],
     )
 
 

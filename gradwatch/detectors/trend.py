@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import median
 
 _PARTS = 8
@@ -167,7 +167,8 @@ def _fit(parts: list[list[_Bucket]], now: int, time: float) -> Rise | None:
     # One jump upwards is a step change on top of the rise, and no part of it.
     jump = strays.pop() if strays[-1] > allowed else 0.0
     if ragged := strays[0] < -allowed or strays[-1] > allowed:
-        if not _is_ragged_climb(climbs):
+        # Sawteeth that ride on step changes climb raggedly too, but a leak gives little back.
+        if not _is_ragged_climb(climbs) or _deepest_fall(parts) > sum(climbs) / 3:
             return None
         strays, jump = _climbs(floors), 0.0
     # A part's floor takes the jump only once all of the part is past it.
@@ -190,6 +191,11 @@ def _is_ragged_climb(climbs: list[float]) -> bool:
     mean, half = sum(climbs) / len(climbs), len(climbs) // 2
     early, late = sum(climbs[:half]), sum(climbs[-half:])
     return min(climbs) > mean / 10 and max(climbs) < 2.2 * mean and abs(late - early) < 0.2 * (late + early)
+
+
+def _deepest_fall(parts: list[list[_Bucket]]) -> float:
+    lows = [bucket[2] for part in parts for bucket in part]
+    return max(top - low for top, low in zip(accumulate(lows, max), lows, strict=True))
 
 
 def _floors(parts: list[list[_Bucket]], rate: float, now: int) -> list[float]:

@@ -116,12 +116,18 @@ class GraphLeaks:
         if graphs.retained >= 2 * self._searched_at:
             self._searched_on.clear()
         self._searched_on.add(lane.thread.ident)
+        scale = graphs.retained / self._searched_at if self._searched_at else 1
+        known = [_scaled(holding, scale) for holding in self._holdings]
         if self._findings and not self._searcher.affordable():
-            scale = graphs.retained / self._searched_at if self._searched_at else 1
-            self._holdings = [_scaled(holding, scale) for holding in self._holdings]
+            self._holdings = known
         else:
-            self._findings = self._search(lane)
-            self._finder = lane.thread if self._holdings else None
+            findings = self._search(lane)
+            if known and not graphs.marks.is_exact:
+                # Marks are now too far apart to show a holder, or its end, but the count has doubled again.
+                paths = {holding.path for holding in known}
+                self._holdings = known + [holding for holding in self._holdings if holding.path not in paths]
+                findings = {cause: found for cause, found in (findings | self._findings).items() if cause != UNNAMED}
+            self._findings, self._finder = findings, lane.thread if self._holdings else None
         self._searched_at = graphs.retained
         self._context.report(_SCOPE, self._findings)
 
@@ -144,14 +150,11 @@ class GraphLeaks:
             findings[function] = graph_leak.check_context(function, attribute, graphs.retained, site or here)
         if findings or any_holder or self._growth.growing:
             return findings
-        if not cut_short and (line := source.collecting(frames.stack())):
+        if line := source.collecting(frames.stack()):
             validation = lane.batch_mark is not None and lane.batch_mark.validation
             variable = ".".join(line.target) or None
-            return {
-                variable or "comprehension": graph_leak.check_comprehension(
-                    variable, graphs.retained, validation, line.site()
-                )
-            }
+            finding = graph_leak.check_comprehension(variable, graphs.retained, validation, cut_short, line.site())
+            return {variable or "comprehension": finding}
         if cut_short and UNNAMED not in self._findings and self._findings:
             return self._findings
         if cut_short or graphs.retained >= graph_leak.STEPS_WITHOUT_HOLDER:
@@ -179,7 +182,7 @@ class GraphLeaks:
         holders = sorted(holders, key=lambda holder: holder.trail.path())
         first, subjects = holders[0], self._subjects
         graphs = first.graphs(self._graphs.retained)
-        walked = max(len(first.marks), 1)
+        walked = max(sum(mark.weight for mark in first.marks), 1)
         live = storage_keys([*subjects.parameters().values(), *subjects.buffers().values()])
         tensors, sizes, dead = first.size(subjects.parameter_ids, live)
         holding = Holding(
@@ -197,7 +200,7 @@ class GraphLeaks:
             holding,
             tuple(holder.trail.path() for holder in holders),
             "gradient" if _is_gradient(first) else form,
-            validation=2 * sum(mark.validation for mark in first.marks) > walked,
+            validation=2 * sum(mark.weight for mark in first.marks if mark.validation) > walked,
             nodes_per_graph=len(first.nodes) / walked,
             dead_parameters=dead,
             example=first.example.path() if first.example and deeper else None,

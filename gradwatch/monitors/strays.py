@@ -65,7 +65,7 @@ class Strays:
             self._release = None
 
     def note_inputs(self, inputs: Sequence[Any]) -> None:
-        """A tensor that `autograd.grad` differentiates by, such as a grid of points, needs gradients but no training."""
+        """A tensor that `autograd.grad` differentiates by, such as a grid of points, needs no training."""
         self._inputs.update(map(id, inputs))
 
     def after_walk(self, walk: Walk) -> None:

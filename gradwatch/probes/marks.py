@@ -44,6 +44,10 @@ class Marks:
         self._exact = self._retired[1]
         self._random = random.Random(0)
 
+    @property
+    def is_exact(self) -> bool:
+        return len(self._exact) < _EXACT_UP_TO
+
     def new(self, step: int, validation: bool = False) -> Mark:
         """A mark of weight 0 is left out of the count, and put on no node."""
         if len(self._exact) < _EXACT_UP_TO:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
-from typing import Literal
+from typing import Any, Literal
 
 from gradwatch.probes import frames, heap
 from gradwatch.probes.places import Trail
@@ -49,7 +49,8 @@ class Statement:
 
 def user_files(stack: Iterable[FrameType], owners: Iterable[object] = ()) -> list[str]:
     """The files of the owners' classes, then those on the stack."""
-    kinds = {id(kind): kind for kind in (owner if type(owner) is type else type(owner) for owner in owners)}
+    classes: Iterator[Any] = (owner if issubclass(type(owner), type) else type(owner) for owner in owners)
+    kinds = {id(kind): kind for kind in classes}
     files = [file for kind in kinds.values() for file in _files_of(kind)]
     files += [frame.f_code.co_filename for frame in stack]
     return [file for file in dict.fromkeys(files) if frames.origin(file) == "user"]

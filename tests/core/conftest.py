@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import gradwatch
-from gradwatch.agent import agents
 
 
 @pytest.fixture(autouse=True)
@@ -13,8 +12,6 @@ def clean_process():
     interval = sys.getswitchinterval()
     yield
     sys.setswitchinterval(interval)
-    for agent in agents():
-        agent.close()
 
 
 @pytest.fixture(params=[True, False], ids=["faulty", "fixed"])
