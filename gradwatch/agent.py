@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from gradwatch import repair
 from gradwatch.config import Settings
+from gradwatch.cruise import Cruise, steps_ahead
 from gradwatch.guard import Guard
 from gradwatch.history import History
 from gradwatch.identity import identify
@@ -52,6 +53,7 @@ class Agent:
     def __init__(self, settings: Settings, name: str) -> None:
         for other in agents():
             other.close_if_empty()
+            other._end_cruise()
         taken = {other.identity.model for other in _agents}
         name = next(each for n in range(1, len(taken) + 2) if (each := f"{name}-{n}" if n > 1 else name) not in taken)
         self.settings = settings
@@ -63,6 +65,7 @@ class Agent:
         self._guard = Guard()
         self._lock = threading.RLock()
         self._lanes = _Lanes()
+        self._cruise: Cruise | None = None
         self._overhead = 0.0
         self._last_event: float | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
@@ -86,17 +89,20 @@ class Agent:
 
     def add_model(self, model: nn.Module) -> None:
         with self._lock, _without_overrides():
+            self._end_cruise()
             self._inspector.subjects.add(unwrap_compiled(model))
             self._inspector.roster.note_model_change()
             self._observer.sampler.insist(4)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         with self._lock:
+            self._end_cruise()
             self._inspector.roster.join(optimizer, self._step(), given=True)
 
     def give_up(self, model: nn.Module) -> None:
         """Another watch takes this model, or a part of it."""
         with self._lock:
+            self._end_cruise()
             self._inspector.subjects.release({id(module) for _, module in named_modules(model)})
         self.close_if_empty()
 
@@ -119,11 +125,15 @@ class Agent:
         with self._lock, _without_overrides():
             if self._state != "running":
                 return
+            if self._cruise:
+                self._end_cruise()
             lane = self._lanes.lane
             if lane is None:
                 lane = self._lanes.lane = observer.new_lane()
             self._guard.run(event, getattr(observer, event), lane, *details)
             self.stepped_in_backward = observer.stepped_in_backward
+            if event == "after_step" and not self.ledger.news and len(_agents) == 1:
+                self._guard.run("cruise", self._begin_cruise, lane)
             self._last_event = ended = time.perf_counter()
             self._overhead += ended - started
         if self.ledger.news:
@@ -136,6 +146,7 @@ class Agent:
         with self._lock:
             if self._state != "running":
                 raise RuntimeError("resync() needs a running watch, and this one has been detached")
+            self._end_cruise()
             with _without_overrides():
                 self._observer.poll(self._lanes.lane or self._observer.new_lane())
             done = repair.resync(inspector.subjects, inspector.roster, kept)
@@ -149,6 +160,7 @@ class Agent:
             if self not in _agents:
                 return
             _agents.remove(self)
+            self._end_cruise()
             hooks.remove(self)
         try:
             with self._lock, _without_overrides():
@@ -166,7 +178,9 @@ class Agent:
         self.close(sys.exc_info()[1] or (error if fatal else None))
 
     def status(self) -> Status:
-        inspector, history, last_event = self._inspector, self.history, self._last_event
+        inspector, history, last_event, overhead = self._inspector, self.history, self._last_event, self._overhead
+        if cruise := self._cruise:
+            last_event, overhead = max(last_event or 0, cruise.last_event), overhead + cruise.seconds
         return Status(
             self.identity,
             self._state,
@@ -179,7 +193,7 @@ class Agent:
             shape_digest=inspector.subjects.digest,
             findings=self.ledger.findings,
             probes=tuple(self._guard.probes.copy().items()),
-            overhead_seconds=self._overhead,
+            overhead_seconds=overhead,
             errors=self._guard.errors,
             last_activity=last_event and time.time() - (time.perf_counter() - last_event),
             gpus=inspector.memory.gpus(),
@@ -194,6 +208,20 @@ class Agent:
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()
+
+    def _begin_cruise(self, lane: Lane) -> None:
+        if self._cruise is None and (steps := steps_ahead(self._observer, self._inspector, lane)):
+            self._cruise = Cruise(self._observer, self._inspector, self.history, lane, steps)
+            hooks.set_shortcut(self._cruise)
+
+    def _end_cruise(self) -> None:
+        with self._lock:
+            if cruise := self._cruise:
+                # Only its own thread can take it out of the step that it is in.
+                cruise.steps_left = 0
+                if hooks.drop_shortcut(cruise):
+                    cruise.hand_over()
+                    self._cruise, self._overhead = None, self._overhead + cruise.seconds
 
     def _step(self) -> int:
         return self._observer.steps + 1

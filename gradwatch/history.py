@@ -12,6 +12,13 @@ from gradwatch.records import ShapeChange, StepRecord
 _KEPT = 1024
 
 
+def record_of(fields: dict[str, Any]) -> StepRecord:
+    """Several times as quick as the frozen class's own constructor. Fields left out have the class's defaults."""
+    record = object.__new__(StepRecord)
+    record.__dict__.update(fields)
+    return record
+
+
 class History:
     def __init__(self) -> None:
         self.latest: StepRecord | None = None
@@ -23,7 +30,7 @@ class History:
         self._stride = 1
         self._samples: dict[str, Any] = {}
 
-    def add(self, record: StepRecord, samples: Mapping[str, Any]) -> None:
+    def add(self, record: StepRecord, samples: Mapping[str, Any] | None = None) -> None:
         """`samples` are the record's sampled fields."""
         if samples:
             self._samples = {**self._samples, **{name: value for name, value in samples.items() if value is not None}}
@@ -31,7 +38,7 @@ class History:
         self.seconds += record.seconds
         self._recent.append(record)
         if not (record.step - 1) % self._stride:
-            self._timeline.append(replace(record, **self._samples, shape_changes=()))
+            self._timeline.append(record_of({**vars(record), **self._samples, "shape_changes": ()}))
             if len(self._timeline) == _KEPT:
                 self._timeline, self._stride = self._timeline[::2], self._stride * 2
 

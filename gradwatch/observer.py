@@ -42,16 +42,17 @@ class Observer:
         self._inspector = inspector
         self._subjects, self._roster, self._graphs = inspector.subjects, inspector.roster, inspector.graphs
         self._history = history
-        self._node_counter: Callable[[], int | None] = (
+        self._cpu_at_start = time.process_time()
+        self.node_counter: Callable[[], int | None] = (
             (lambda: None) if private.missing("node_count") else private.find("_C._autograd._get_sequence_nr")
         )
         self._changes: list[ShapeChange] = []
-        self._backwards = 0
+        self.backwards = 0
         self._backward_lane: Lane | None = None
         self._member_in_backward: Member | None = None
 
     def new_lane(self) -> Lane:
-        return Lane(self._node_counter())
+        return Lane(self.node_counter())
 
     def poll(self, lane: Lane) -> bool:
         """Looks for changed parameters and buffers. True if there was news, which makes this a sampled step."""
@@ -111,7 +112,7 @@ class Observer:
         lane.stepped.clear()
         lane.trailing = False
         lane.backwards += 1
-        self._backwards += 1
+        self.backwards += 1
         self._backward_lane = lane
         lane.earlier_backward_position, lane.backward_position = lane.backward_position, frames.user_position()
         graphs = self._graphs
@@ -144,7 +145,7 @@ class Observer:
             if changed or lane.sampled:
                 self._inspector.inspect_foreign(lane, member, optimizer)
             return
-        member.position, member.backwards = frames.user_position(), self._backwards
+        member.position, member.backwards = frames.user_position(), self.backwards
         if hooks.in_backward():  # perhaps on one of autograd's threads
             self.stepped_in_backward, self._member_in_backward, member.last_step = True, member, self.steps + 1
             return
@@ -159,7 +160,7 @@ class Observer:
         overdue = step - member.audited_step > 2 * self.sampler.interval
         if changed:
             self.sampler.insist()
-        member.last_step, member.sequence = step, self._node_counter() or 0
+        member.last_step, member.sequence = step, self.node_counter() or 0
         if lane.sampled or changed or overdue or member.audited_generation != self._subjects.generation:
             started = time.perf_counter()
             member.audited_step, member.audited_generation = step, self._subjects.generation
@@ -193,23 +194,27 @@ class Observer:
 
     def _is_unclocked(self) -> bool:
         expected = self._roster.any_owned and not private.missing("step")
-        return self._backwards >= (_BACKWARDS_WITHOUT_STEP if expected else _BACKWARDS_WITHOUT_OPTIMIZER)
+        return self.backwards >= (_BACKWARDS_WITHOUT_STEP if expected else _BACKWARDS_WITHOUT_OPTIMIZER)
 
     def _open(self, lane: Lane) -> None:
         lane.open, lane.walked, lane.backwards = True, None, 0
         if lane.sampled and self.steps:
-            self.sampler.spent(lane.sampling_seconds, self.steps, self._history.seconds / self.steps)
+            self.sampler.spent(lane.sampling_seconds, self.steps, self._mean_step_seconds())
         lane.sampling_seconds = 0.0
         if lane.started is None:
             lane.started = time.perf_counter()
         lane.sampled = self.sampler.due(self._graphs.round)
         changed = self.poll(lane)
         if lane.sampled or self._inspector.growth.wants_tags:
-            self._inspector.open_step(lane, changed, self.sampler, self._history.seconds / max(self.steps, 1))
+            self._inspector.open_step(lane, changed, self.sampler, self._mean_step_seconds())
 
     def _poll_within_step(self, lane: Lane) -> None:
         if self.poll(lane):
-            self._inspector.open_step(lane, True, self.sampler, self._history.seconds / max(self.steps, 1))
+            self._inspector.open_step(lane, True, self.sampler, self._mean_step_seconds())
+
+    def _mean_step_seconds(self) -> float:
+        """Time spent waiting, for data or for a shared core, does not pay for sampling."""
+        return min(self._history.seconds, time.process_time() - self._cpu_at_start) / max(self.steps, 1)
 
     def _close_round(self, lane: Lane) -> None:
         self._inspector.close_round(lane)
@@ -217,7 +222,7 @@ class Observer:
         lane.open, lane.backwards = False, 0
 
     def _close(self, lane: Lane) -> None:
-        now, sequence, inspector = time.perf_counter(), self._node_counter(), self._inspector
+        now, sequence, inspector = time.perf_counter(), self.node_counter(), self._inspector
         lane.open = False
         inspector.close_round(lane)
         devices, pinned = inspector.memory.allocator()

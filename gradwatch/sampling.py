@@ -31,6 +31,9 @@ class Sampler:
             return True
         return not step % self.interval or step <= self._first_steps
 
+    def steps_until_due(self, step: int) -> int:
+        return 0 if self._owed or step <= self._first_steps else -step % self.interval
+
     def spent(self, seconds: float, step: int, mean_step_seconds: float) -> None:
         if not self._fixed:
             affordable = 2 ** math.ceil(math.log2(max(seconds / max(self._share * mean_step_seconds, 1e-9), 1)))

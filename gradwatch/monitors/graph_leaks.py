@@ -83,6 +83,11 @@ class GraphLeaks:
                 self.active, self._searched_at, self._calm, self._finder = False, 0, 0, None
                 self._context.report(_SCOPE, {})
 
+    @property
+    def calming(self) -> bool:
+        """The graphs have gone, and the finding resolves if they stay away."""
+        return self._calm > 0
+
     def holdings(self) -> list[Holding]:
         """As last measured, and scaled to the graphs that are alive now."""
         scale = self._graphs.retained / self._searched_at if self.active else 0

@@ -75,6 +75,10 @@ class Graphs:
             self.marks.put(node, mark)
         return nodes
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def must_walk(self, lane: Lane) -> bool:
         """Only a walk shows whether this backward uses the batches that have piled up."""
         return self.wants_walk or lane.batch_mark is not None or any(reference() for reference in self._waiting)

@@ -154,6 +154,12 @@ class Inspector:
         if self._crashes.active:
             self._crashes.after_step()
 
+    def is_settled(self) -> bool:
+        """Whether no monitor needs more of an unsampled step than its marks and a look at the parameters."""
+        graphs, growth = self.graphs, self.growth
+        wants = graphs.wants_walk or graphs.has_waiting or growth.wants_walk or growth.wants_tags
+        return self.sees_graphs and not (wants or self.leaks.calming or self.layers.active or self._crashes.active)
+
     def sample(self, lane: Lane, step: int, devices: tuple[DeviceMemory, ...]) -> dict[str, Any]:
         """The sampled fields of the step's record."""
         started = time.perf_counter()

@@ -16,7 +16,7 @@ from gradwatch.probes.private import find
 from gradwatch.probes.tensors import Node, is_exactly, is_tensor, node_of
 from gradwatch.records import Shape
 
-_ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
+ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
 _SAVED = "_raw_saved_"
 _saved_names: dict[type, tuple[str, ...]] = {}
 
@@ -43,7 +43,7 @@ class Walk:
 def root_nodes(roots: Iterable[Any]) -> list[Node]:
     """A root is a tensor or a GradientEdge. AccumulateGrad is shared between steps, and never counts as one."""
     nodes = [root.grad_fn if is_tensor(root) else getattr(root, "node", None) for root in roots]
-    return [node for node in nodes if node is not None and type(node) is not _ACCUMULATE_GRAD]
+    return [node for node in nodes if node is not None and type(node) is not ACCUMULATE_GRAD]
 
 
 def walk(roots: Iterable[Node], most: int = depth.MOST_NODES, deadline: float | None = None) -> Walk:
@@ -55,12 +55,12 @@ def walk(roots: Iterable[Node], most: int = depth.MOST_NODES, deadline: float | 
     leaf_edges: list[tuple[Node, Node]] = []
     for index, node in enumerate(nodes):
         if index >= most or (deadline and not index & 1023 and index and time.thread_time() > deadline):
-            depth.charge([node for node in nodes[:index] if type(node) is not _ACCUMULATE_GRAD])
+            depth.charge([node for node in nodes[:index] if type(node) is not ACCUMULATE_GRAD])
             return Walk(nodes[:index], accumulators, leaf_edges, complete=False)
         for child, _ in node.next_functions:
             if child is None:
                 continue
-            is_leaf = type(child) is _ACCUMULATE_GRAD
+            is_leaf = type(child) is ACCUMULATE_GRAD
             if is_leaf:
                 leaf_edges.append((node, child))
             if child not in seen:
@@ -72,7 +72,7 @@ def walk(roots: Iterable[Node], most: int = depth.MOST_NODES, deadline: float | 
 
 
 def leaf_of(node: Node) -> Tensor | None:
-    return node.variable if type(node) is _ACCUMULATE_GRAD else None
+    return node.variable if type(node) is ACCUMULATE_GRAD else None
 
 
 def made_before(node: Node, sequence: int) -> bool:

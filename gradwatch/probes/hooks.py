@@ -36,7 +36,22 @@ class Observer(Protocol):
     def expects_backward(self) -> bool: ...
 
 
+class Shortcut(Protocol):
+    """Is offered its thread's events first, and returns True for those that no observer needs."""
+
+    def before_forward(self, module: nn.Module) -> bool: ...
+
+    def after_forward(self, output: Any) -> bool: ...
+
+    def before_backward(self, roots: Any, keeps_graph: bool) -> bool: ...
+
+    def before_step(self, optimizer: Optimizer, caller: FrameType | None) -> bool: ...
+
+    def after_step(self) -> bool: ...
+
+
 class _Thread(threading.local):
+    shortcut: Shortcut | None = None
     in_forward = False
     in_scouted_call = False
     # An observer is at work, and whatever it calls (a user's on_finding) is not training.
@@ -102,6 +117,18 @@ def set_scout(scout: Callable[[nn.Module | Optimizer], None] | None) -> None:
         _update_patches()
 
 
+def set_shortcut(shortcut: Shortcut) -> None:
+    _thread.shortcut = shortcut
+
+
+def drop_shortcut(shortcut: Shortcut) -> bool:
+    """False if it is another thread's."""
+    ours = _thread.shortcut is shortcut
+    if ours:
+        _thread.shortcut = None
+    return ours
+
+
 def in_backward() -> bool:
     return bool(_graph_task() != -1)
 
@@ -156,7 +183,8 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
         finally:
             _thread.in_scouted_call = outer
-    deliver(observer, "before_forward", watched)
+    if not ((shortcut := _thread.shortcut) and shortcut.before_forward(watched)):
+        deliver(observer, "before_forward", watched)
     try:
         _thread.in_forward = True
         output = call(*args, **kwargs)
@@ -165,7 +193,8 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         raise
     finally:
         _thread.in_forward = False
-    deliver(observer, "after_forward", watched, output)
+    if not ((shortcut := _thread.shortcut) and shortcut.after_forward(output)):
+        deliver(observer, "after_forward", watched, output)
     return output
 
 
@@ -187,12 +216,15 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return run(roots, *args, **kwargs)
-        observers = _backward_observers()
         # torch passes the gradients, retain_graph, create_graph and inputs by position.
         keeps_graph = len(args) > 1 and bool(args[1])
-        inputs = None if kwargs.get("accumulate_grad") or len(args) < 4 else args[3]
-        for observer in observers:
-            deliver(observer, "before_backward", roots, keeps_graph, inputs)
+        if (shortcut := _thread.shortcut) and shortcut.before_backward(roots, keeps_graph):
+            observers = _observers
+        else:
+            observers = _backward_observers()
+            inputs = None if kwargs.get("accumulate_grad") or len(args) < 4 else args[3]
+            for observer in observers:
+                deliver(observer, "before_backward", roots, keeps_graph, inputs)
         try:
             result = run(roots, *args, **kwargs)
         except Exception as error:
@@ -216,6 +248,8 @@ def _begin_step(optimizer: Optimizer, frame: FrameType, has_closure: bool) -> No
             return
         outer = outer.f_back
     _thread.step_frame = id(frame)
+    if (shortcut := _thread.shortcut) and not has_closure and shortcut.before_step(optimizer, frame.f_back):
+        return
     if _scout and not _thread.busy:
         _scout(optimizer)
     for observer in _observers:
@@ -233,8 +267,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not is_compiling() and _thread.step_frame == id(sys._getframe(1)):
         _thread.step_frame = 0
-        for observer in _observers:
-            deliver(observer, "after_step", optimizer)
+        if not ((shortcut := _thread.shortcut) and shortcut.after_step()):
+            for observer in _observers:
+                deliver(observer, "after_step", optimizer)
 
 
 @opaque
@@ -302,6 +337,7 @@ def _forget_in_child() -> None:
     global _observers, _scout, _lock
     _observers, _scout, _lock = (), None, threading.RLock()
     _members.clear()
+    _thread.shortcut = None
 
 
 if hasattr(os, "register_at_fork"):
