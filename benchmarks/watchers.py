@@ -60,7 +60,10 @@ def with_traceml(loop: Loop) -> Iterator[Watched]:
     with subprocess.Popen([*command, "--aggregator-bind-host=127.0.0.1"], stdout=sys.stderr) as server:
         try:
             traceml_ai.init(
-                aggregator_host="127.0.0.1", aggregator_port=port, connect_timeout_sec=120, on_missing_aggregator="raise"
+                aggregator_host="127.0.0.1",
+                aggregator_port=port,
+                connect_timeout_sec=120,
+                on_missing_aggregator="raise",
             )
             yield Watched(step)
         finally:

@@ -98,7 +98,9 @@ def with_resync() -> None:
             for key in ("exp_avg", "exp_avg_sq"):
                 assert torch.equal(optimizer.state[parameter][key], slice_by_hand(old_state[name][key], layer, cuts))
         moved = train(model, optimizer, 20)
-    print(f"With resync(), {moved} of {len(old_state)} parameters train, and Adam's moments equal those sliced by hand.")
+    print(
+        f"With resync(), {moved} of {len(old_state)} parameters train, and Adam's moments equal those sliced by hand."
+    )
     assert model.blocks[1].conv1.weight.shape[:2] == (16, 8)  # cut on both axes
     assert (moved, watch.findings) == (len(old_state), [])
 

@@ -211,7 +211,7 @@ class Agent:
 
     def _begin_cruise(self, lane: Lane) -> None:
         if self._cruise is None and (steps := steps_ahead(self._observer, self._inspector, lane)):
-            self._cruise = Cruise(self._observer, self._inspector, self.history, lane, steps)
+            self._cruise = Cruise(self._observer, self._inspector, self.history, self._guard, lane, steps)
             hooks.set_shortcut(self._cruise)
 
     def _end_cruise(self) -> None:
@@ -219,7 +219,7 @@ class Agent:
             if cruise := self._cruise:
                 # Only its own thread can take it out of the step that it is in.
                 cruise.steps_left = 0
-                if hooks.drop_shortcut(cruise):
+                if hooks.drop_shortcut(cruise) or not cruise.thread.is_alive():
                     cruise.hand_over()
                     self._cruise, self._overhead = None, self._overhead + cruise.seconds
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch.guard import Guard
 from gradwatch.history import History, record_of
 from gradwatch.monitors.inspector import Inspector
 from gradwatch.monitors.lane import Lane, alone
@@ -54,11 +55,14 @@ def _sizes(optimizer: Optimizer) -> list[object]:
 class Cruise:
     """Each event returns False if the observer must take it, once `hand_over` has been called. It takes no lock."""
 
-    def __init__(self, observer: Observer, inspector: Inspector, history: History, lane: Lane, steps: int) -> None:
+    def __init__(
+        self, observer: Observer, inspector: Inspector, history: History, guard: Guard, lane: Lane, steps: int
+    ) -> None:
+        self.thread = lane.thread
         self.steps_left = steps
         self.seconds = 0.0
         self.last_event = perf_counter()
-        self._observer, self._history, self._lane = observer, history, lane
+        self._observer, self._history, self._guard, self._lane = observer, history, guard, lane
         self._subjects, self._graphs, self._marks = inspector.subjects, inspector.graphs, inspector.graphs.marks
         views = self._subjects.views
         self._unchanged = views[0].unchanged if len(views) == 1 else self._subjects.unchanged
@@ -72,86 +76,109 @@ class Cruise:
 
     @opaque
     def before_forward(self, module: nn.Module) -> bool:
-        started = perf_counter()
-        if self._phase or self.steps_left <= 0 or not module.training:
-            return False
-        with _without_overrides():
-            if not self._unchanged():
+        try:
+            started = perf_counter()
+            if self._phase or self.steps_left <= 0 or not module.training:
                 return False
-        self._phase, self._module = _IN_FORWARD, weakref.ref(module)
-        self.seconds += perf_counter() - started
-        return True
+            with _without_overrides():
+                if not self._unchanged():
+                    return False
+            self._phase, self._module = _IN_FORWARD, weakref.ref(module)
+            self.seconds += perf_counter() - started
+            return True
+        except Exception as error:
+            return self._fail(error)
 
     @opaque
     def after_forward(self, output: Any) -> bool:
-        started = perf_counter()
-        if self._phase != _IN_FORWARD:
-            return False
-        with _without_overrides():
-            if not (tensors := graph_outputs(output)):
+        try:
+            started = perf_counter()
+            if self._phase != _IN_FORWARD:
                 return False
-            mark = self._lane.mark = self._marks.new(self._graphs.round)
-            for tensor in tensors if mark.weight else ():
-                tensor.grad_fn.metadata.setdefault(self._marks.key, mark)  # type: ignore[union-attr]
-        self._phase = _AFTER_FORWARD
-        self.seconds += perf_counter() - started
-        return True
+            with _without_overrides():
+                if not (tensors := graph_outputs(output)):
+                    return False
+                mark = self._lane.mark = self._marks.new(self._graphs.round)
+                for tensor in tensors if mark.weight else ():
+                    tensor.grad_fn.metadata.setdefault(self._marks.key, mark)  # type: ignore[union-attr]
+            self._phase = _AFTER_FORWARD
+            self.seconds += perf_counter() - started
+            return True
+        except Exception as error:
+            return self._fail(error)
 
     @opaque
     def before_backward(self, roots: Any, keeps_graph: bool) -> bool:
-        started, lane = perf_counter(), self._lane
-        if self._phase != _AFTER_FORWARD or len(roots) != 1 or type(roots[0]) is not Tensor or not (mark := lane.mark):
-            return False
-        if mark.weight:
-            with _without_overrides():
-                node = roots[0].grad_fn
-            if node is None or type(node) is graph.ACCUMULATE_GRAD:
+        try:
+            started, lane = perf_counter(), self._lane
+            if (
+                self._phase != _AFTER_FORWARD
+                or len(roots) != 1
+                or type(roots[0]) is not Tensor
+                or not (mark := lane.mark)
+            ):
                 return False
-            node.metadata.setdefault(self._marks.key, mark)
-        mark.freed = not keeps_graph
-        lane.earlier_backward_position, lane.backward_position = lane.backward_position, user_position(sys._getframe(2))
-        self._observer.backwards += 1
-        self._phase = _AFTER_BACKWARD
-        self.seconds += perf_counter() - started
-        return True
+            if mark.weight:
+                with _without_overrides():
+                    node = roots[0].grad_fn
+                if node is None or type(node) is graph.ACCUMULATE_GRAD:
+                    return False
+                node.metadata.setdefault(self._marks.key, mark)
+            mark.freed = not keeps_graph
+            lane.earlier_backward_position, lane.backward_position = (
+                lane.backward_position,
+                user_position(sys._getframe(2)),
+            )
+            self._observer.backwards += 1
+            self._phase = _AFTER_BACKWARD
+            self.seconds += perf_counter() - started
+            return True
+        except Exception as error:
+            return self._fail(error)
 
     @opaque
     def before_step(self, optimizer: Optimizer, caller: Any) -> bool:
-        started, member = perf_counter(), self._member
-        if self._phase != _AFTER_BACKWARD or member.reference() is not optimizer:
-            return False
-        # Only a resize can break this step. Any other change waits for the next forward's look at the model.
-        with _without_overrides():
-            if _sizes(optimizer) != self._sizes:
+        try:
+            started, member = perf_counter(), self._member
+            if self._phase != _AFTER_BACKWARD or member.reference() is not optimizer:
                 return False
-        member.position, member.backwards = user_position(caller), self._observer.backwards
-        member.last_step, member.sequence = self._observer.steps + 1, self._node_counter() or 0
-        self._phase = _IN_STEP
-        self.seconds += perf_counter() - started
-        return True
+            # Only a resize can break this step. Any other change waits for the next forward's look at the model.
+            with _without_overrides():
+                if _sizes(optimizer) != self._sizes:
+                    return False
+            member.position, member.backwards = user_position(caller), self._observer.backwards
+            member.last_step, member.sequence = self._observer.steps + 1, self._node_counter() or 0
+            self._phase = _IN_STEP
+            self.seconds += perf_counter() - started
+            return True
+        except Exception as error:
+            return self._fail(error)
 
     @opaque
     def after_step(self) -> bool:
-        now, lane, graphs = perf_counter(), self._lane, self._graphs
-        if self._phase != _IN_STEP or not self._closes or not lane.mark or self._marks.count() != graphs.retained:
-            return False
-        self._marks.retire(lane.mark)
-        step, sequence = self._observer.steps + 1, self._node_counter()
-        fields = {
-            "step": step,
-            "time": time(),
-            "seconds": now - (lane.started or now),
-            "nodes_built": None if sequence is None or lane.sequence is None else sequence - lane.sequence,
-            "retained_graphs": graphs.retained,
-        }
-        self._history.add(record_of(fields))
-        lane.mark, lane.started, lane.sequence = None, now, sequence
-        self._observer.steps, self._phase = step, _BETWEEN_STEPS
-        graphs.round += 1
-        self.steps_left -= 1
-        self.last_event = now
-        self.seconds += perf_counter() - now
-        return True
+        try:
+            now, lane, graphs = perf_counter(), self._lane, self._graphs
+            if self._phase != _IN_STEP or not self._closes or not lane.mark or self._marks.count() != graphs.retained:
+                return False
+            self._marks.retire(lane.mark)
+            step, sequence = self._observer.steps + 1, self._node_counter()
+            fields = {
+                "step": step,
+                "time": time(),
+                "seconds": now - (lane.started or now),
+                "nodes_built": None if sequence is None or lane.sequence is None else sequence - lane.sequence,
+                "retained_graphs": graphs.retained,
+            }
+            self._history.add(record_of(fields))
+            lane.mark, lane.started, lane.sequence = None, now, sequence
+            self._observer.steps, self._phase = step, _BETWEEN_STEPS
+            graphs.round += 1
+            self.steps_left -= 1
+            self.last_event = now
+            self.seconds += perf_counter() - now
+            return True
+        except Exception as error:
+            return self._fail(error)
 
     def hand_over(self) -> None:
         """Leaves the lane as the observer would have by now."""
@@ -167,3 +194,7 @@ class Cruise:
                 lane.views.add(view)
             if phase == _AFTER_FORWARD:
                 lane.first_module, lane.training_modules, lane.batches, lane.forwards = id(module), {id(module)}, 1, 1
+
+    def _fail(self, error: Exception) -> bool:
+        self._guard.failed("cruise", error)
+        return False

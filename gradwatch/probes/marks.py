@@ -16,6 +16,7 @@ from gradwatch.probes.tensors import Node, is_tensor
 
 # Past this many live marks only some graphs are marked, each standing for several, so that memory stays flat.
 _EXACT_UP_TO = 2048
+_MARKS_PER_DOUBLING = 512
 _OUTPUTS_MARKED = 16
 _watch_numbers = itertools.count()
 
@@ -52,7 +53,7 @@ class Marks:
         """A mark of weight 0 is left out of the count, and put on no node."""
         if len(self._exact) < _EXACT_UP_TO:
             return Mark(step, validation, 1)
-        weight = 1 << (self.count() // 512).bit_length()
+        weight = 1 << (self.count() // _MARKS_PER_DOUBLING).bit_length()
         return Mark(step, validation, 0 if self._random.randrange(weight) else weight)
 
     def put(self, node: Node, mark: Mark) -> None:
