@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import statistics
 import time
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -62,7 +63,7 @@ def soak() -> None:
 
 def pauses() -> None:
     gc.disable()  # Python's own collections pause such a heap for seconds, watched or not
-    heaps = {
+    heaps: dict[str, Callable[[], object]] = {
         "one list": lambda: [[] for _ in range(10_000_000)],
         "a tree": lambda: _tree(7),
     }

@@ -26,7 +26,7 @@ class Watched:
 
 def scrape(watch: gradwatch.Watch) -> str:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{watch.url}/metrics") as response:
-        return response.read().decode()
+        return str(response.read(), "utf-8")
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def with_traceml(loop: Loop) -> Iterator[Watched]:
 
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    command = [Path(sys.executable).with_name("traceml"), "serve", f"--aggregator-port={port}"]
+    command = [str(Path(sys.executable).with_name("traceml")), "serve", f"--aggregator-port={port}"]
     with subprocess.Popen([*command, "--aggregator-bind-host=127.0.0.1"], stdout=sys.stderr) as server:
         try:
             traceml_ai.init(

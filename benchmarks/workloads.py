@@ -48,7 +48,8 @@ def distilgpt2() -> Loop:
 
     def loss() -> Tensor:
         tokens = torch.randint(50_000, (2, 32))
-        return model(tokens, labels=tokens).loss
+        loss: Tensor = model(tokens, labels=tokens).loss
+        return loss
 
     return Loop(model, loss)
 

@@ -20,7 +20,8 @@ class Block(nn.Module):
         self.shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if stride > 1 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.shortcut(x)).relu()
+        inner = torch.relu(self.bn1(self.conv1(x)))
+        return torch.relu(self.bn2(self.conv2(inner)) + self.shortcut(x))
 
 
 class ResNet(nn.Module):
@@ -31,7 +32,8 @@ class ResNet(nn.Module):
         self.head = nn.Linear(32, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.blocks(self.stem(x)).mean((2, 3)))
+        logits: Tensor = self.head(self.blocks(self.stem(x)).mean((2, 3)))
+        return logits
 
 
 def train(model: ResNet, optimizer: torch.optim.Optimizer, steps: int) -> int:
@@ -101,7 +103,7 @@ def with_resync() -> None:
     print(
         f"With resync(), {moved} of {len(old_state)} parameters train, and Adam's moments equal those sliced by hand."
     )
-    assert model.blocks[1].conv1.weight.shape[:2] == (16, 8)  # cut on both axes
+    assert model.get_parameter("blocks.1.conv1.weight").shape[:2] == (16, 8)  # cut on both axes
     assert (moved, watch.findings) == (len(old_state), [])
 
 

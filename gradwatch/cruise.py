@@ -24,7 +24,7 @@ from gradwatch.probes import graph
 from gradwatch.probes.dynamo import opaque
 from gradwatch.probes.frames import user_position
 from gradwatch.probes.marks import graph_outputs
-from gradwatch.probes.tensors import read_shape
+from gradwatch.probes.tensors import Node, read_shape
 
 _BETWEEN_STEPS, _IN_FORWARD, _AFTER_FORWARD, _AFTER_BACKWARD, _IN_STEP = range(5)
 _without_overrides = torch._C.DisableTorchFunction
@@ -120,7 +120,7 @@ class Cruise:
                 return False
             if mark.weight:
                 with _without_overrides():
-                    node = roots[0].grad_fn
+                    node: Node = roots[0].grad_fn
                 if node is None or type(node) is graph.ACCUMULATE_GRAD:
                     return False
                 node.metadata.setdefault(self._marks.key, mark)
@@ -182,7 +182,7 @@ class Cruise:
 
     def hand_over(self) -> None:
         """Leaves the lane as the observer would have by now."""
-        lane, phase, module = self._lane, self._phase, self._module and self._module()
+        lane, phase, module = self._lane, self._phase, self._module() if self._module else None
         self._phase, self.steps_left = _BETWEEN_STEPS, 0
         if phase == _BETWEEN_STEPS:
             return

@@ -23,6 +23,7 @@ from gradwatch.records import Finding, Site
 
 _SCOPE = "backward error"
 _MOST_CANDIDATES = 64
+_UNRATED = (False, False, False, False, -1)
 
 
 class Crashes:
@@ -120,7 +121,7 @@ class Crashes:
                     rating = node in frontier, feeds and alike, feeds and node in order, alike, order.get(node, -1)
                     rated.append((rating, trail.path(), _is_masked(trail), line))
             held.clear()
-        rating, path, masked, line = max(rated, key=lambda each: each[0], default=((False,), None, False, None))
+        rating, path, masked, line = max(rated, key=lambda each: each[0], default=(_UNRATED, None, False, None))
         form: graph_reused.Form = "carried"
         if not old:
             form = "shared"

@@ -44,7 +44,8 @@ def encode(value: Any) -> Any:
 
 def decode(record_type: type[T], data: object) -> T:
     """Raises ValueError, naming the field, if `data` is not such a record."""
-    record: T = _decoder(record_type)(data)
+    hint: Any = record_type
+    record: T = _decoder(hint)(data)
     return record
 
 

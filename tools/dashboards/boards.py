@@ -1,6 +1,7 @@
 """What the Fleet, Run and Pruning dashboards show."""
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
+from grafana_foundation_sdk.builders.table import Panel as Table
 
 from tools.dashboards.parts import Panel, board, figure, graph, linked_to_runs, listing, stacked, worded
 from tools.dashboards.queries import ALL_RUNS, CHOSEN_RANKS, ONE_RUN, Scope
@@ -44,7 +45,7 @@ def fleet() -> Dashboard:
         "GPU memory": ("Allocated on the fullest device of each run.", "bytes", runs.now("cuda_allocated_bytes")),
         "Host memory": ("The largest rank of each run, with its workers.", "bytes", runs.now("host_used_bytes")),
     }
-    rows = {
+    rows: dict[str, list[Panel]] = {
         "Now": [
             figure("Running", "Runs with a rank that is running.", "none", _count_runs(running)),
             figure(
@@ -74,7 +75,7 @@ def fleet() -> Dashboard:
 
 
 def run() -> Dashboard:
-    rows = {
+    rows: dict[str, list[Panel]] = {
         "Findings": _summary(),
         "Memory": _memory(),
         "CUDA allocator": _allocator(),
@@ -90,7 +91,7 @@ def pruning() -> Dashboard:
     ranks = CHOSEN_RANKS
     changes = f"increase({ranks.raw('parameter_shape_changes_total')}[$__rate_interval])"
     digests = f'count_values by (model) ("digest", {ONE_RUN.now("parameter_shape_digest")})'
-    rows = {
+    rows: dict[str, list[Panel]] = {
         "Desyncs": [_findings(ranks, ["rank"], f'kind=~"{DESYNC_KINDS}"')],
         "Model": [
             graph(
@@ -146,7 +147,7 @@ def _time_left(scope: Scope) -> Panel:
     )
 
 
-def _findings(scope: Scope, leading: list[str], *matchers: str) -> Panel:
+def _findings(scope: Scope, leading: list[str], *matchers: str) -> Table:
     # The fleet counts a finding's ranks, where a run lists them.
     labels = [*leading, "severity", "kind", "subject", "location", "model"]
     by = ", ".join(labels)

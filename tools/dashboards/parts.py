@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
+from typing import Any
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as look
@@ -131,7 +132,7 @@ def figure(
     unit: str,
     expression: str,
     *,
-    colors: Mapping[float | None, str] | None = None,
+    colors: Mapping[int | None, str] | None = None,
     absent: str = "unknown",
     last_known: bool = False,
 ) -> stat.Panel:
@@ -176,7 +177,7 @@ def listing(
     )
 
 
-def worded(panel: table.Panel, column: str, words: Mapping[object, tuple[str, str]]) -> table.Panel:
+def worded(panel: table.Panel, column: str, words: Mapping[Any, tuple[str, str]]) -> table.Panel:
     """Shows each value of a column as a word on a colour."""
     options = {str(value): {"text": text, "color": color} for value, (text, color) in words.items()}
     cell = {"type": "color-background", "mode": "basic", "applyToRow": False}
@@ -187,7 +188,7 @@ def worded(panel: table.Panel, column: str, words: Mapping[object, tuple[str, st
 def linked_to_runs(panel: table.Panel) -> table.Panel:
     url = "/d/gradwatch-run?var-run=${__value.raw:percentencode}&${datasource:queryparam}&${__url_time_range}"
     link = dashboard.DashboardLink("Open this run").type(model.DashboardLinkType.LINK).url(url).build()
-    link.placement = None
+    link.placement = None  # type: ignore[assignment]
     return panel.override_by_name("run", _properties({"links": [link]}))
 
 
