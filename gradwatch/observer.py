@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gradwatch.history import History
 from gradwatch.monitors.context import Context
 from gradwatch.monitors.inspector import Inspector
-from gradwatch.monitors.lane import TRAINING_THREADS, Lane
+from gradwatch.monitors.lane import Lane, note_training
 from gradwatch.monitors.roster import Member, layout_of
 from gradwatch.probes import frames, hooks, private
 from gradwatch.records import ShapeChange, StepRecord
@@ -79,7 +79,7 @@ class Observer:
         if lane.backwards and not self.steps and self._is_unclocked():
             self._close_round(lane)
         if not lane.open:
-            self._open(lane)
+            self._open(lane, at_forward=True)
         elif lane.sampled or lane.batches != 1:
             # Models are pruned after validation, and after a forward that was caught failing.
             self._poll_within_step(lane)
@@ -105,7 +105,7 @@ class Observer:
         if not lane.open:
             self._open(lane)
         if not lane.backward_position:
-            TRAINING_THREADS.add(lane.thread)
+            note_training(lane.thread)
         for view in lane.views:
             view.trainer = lane.thread
         lane.views.clear()
@@ -125,7 +125,8 @@ class Observer:
         graphs.end_batches(lane)
 
     def backward_failed(self, lane: Lane, roots: Sequence[Any], error: Exception) -> None:
-        self.poll(lane)
+        if self.poll(lane):
+            self._inspector.note_resizes()
         self.stepped_in_backward = False
         self._inspector.backward_failed(lane, roots, error)
 
@@ -163,6 +164,7 @@ class Observer:
         member.last_step, member.sequence = step, self.node_counter() or 0
         if lane.sampled or changed or overdue or member.audited_generation != self._subjects.generation:
             started = time.perf_counter()
+            self._subjects.claim(optimizer)
             member.audited_step, member.audited_generation = step, self._subjects.generation
             if self._inspector.inspect_optimizer(lane, member, optimizer, has_closure):
                 self._audit_again(member)
@@ -196,7 +198,7 @@ class Observer:
         expected = self._roster.any_owned and not private.missing("step")
         return self.backwards >= (_BACKWARDS_WITHOUT_STEP if expected else _BACKWARDS_WITHOUT_OPTIMIZER)
 
-    def _open(self, lane: Lane) -> None:
+    def _open(self, lane: Lane, at_forward: bool = False) -> None:
         lane.open, lane.walked, lane.backwards = True, None, 0
         if lane.sampled and self.steps:
             self.sampler.spent(lane.sampling_seconds, self.steps, self._mean_step_seconds())
@@ -204,7 +206,7 @@ class Observer:
         if lane.started is None:
             lane.started = time.perf_counter()
         lane.sampled = self.sampler.due(self._graphs.round)
-        changed = self.poll(lane)
+        changed = self.poll(lane) and at_forward
         if lane.sampled or self._inspector.growth.wants_tags:
             self._inspector.open_step(lane, changed, self.sampler, self._mean_step_seconds())
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
 from gradwatch import survivors
@@ -44,7 +43,8 @@ def resync(subjects: Subjects, roster: Roster, kept: Mapping[str, Mapping[int, A
         plans = [planner.plan(member, optimizer) for member, optimizer in members]
     planner.place_newcomers(plans)
     said = planner.said
-    pinned = [name for name, tensor in parameters.items() if name in subjects.former_shapes and _is_pinned(tensor)]
+    former = subjects.former_shapes
+    pinned = [name for name, tensor in parameters.items() if name in former and _is_pinned(tensor, former[name][-1])]
     # zero_grad() has not reached the new parameters, so whatever they have has piled up.
     unfit = {misfit.name for misfit in shapes.gradient_misfits(parameters)}.union(said["repointed"], said["added"])
     cleared = [name for name, tensor in parameters.items() if name in unfit and tensor.grad is not None]
@@ -221,11 +221,11 @@ def _fresh_state(optimizer: Optimizer, group: dict[str, Any], state: State, new:
     return {}
 
 
-def _is_pinned(tensor: Tensor) -> bool:
+def _is_pinned(tensor: Tensor, former_shape: Shape) -> bool:
     if not tensor.requires_grad:
         return True  # its node cannot be asked for, and may matter once it is unfrozen
-    with torch.enable_grad():
-        return shapes.pinned_shape(get_gradient_edge(tensor).node) is not None
+    shapes.note_resize(tensor, former_shape)
+    return shapes.pinned_shape(shapes.accumulator_of(tensor)) is not None
 
 
 def _release(tensor: Tensor) -> None:

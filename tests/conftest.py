@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 os.environ["GRADWATCH_RAISE_INTERNAL"] = "1"
 os.environ["GRADWATCH_METRICS_PORT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell starts background jobs with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

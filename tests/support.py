@@ -28,6 +28,13 @@ def shared(relative):
     return path
 
 
+def needs_saved_tensors():
+    from gradwatch.probes import private
+
+    if reason := private.missing("saved_tensors"):
+        pytest.skip(reason)
+
+
 def wait_for(condition, seconds=60):
     """Polls until `condition()` is truthy, and returns its value."""
     deadline = time.monotonic() + seconds

@@ -56,6 +56,8 @@ class Leak:
     cap: int | None = None
     # What the line adds, if that is a plain variable.
     added: str | None = None
+    # False on a torch that does not show what a graph has saved.
+    sized: bool = True
 
 
 def check(leak: Leak) -> Finding:
@@ -127,6 +129,8 @@ def _past(graphs: int, validation: bool) -> str:
 def _cost(leak: Leak) -> str:
     holding = leak.holding
     nodes = f"{count(leak.nodes_per_graph, 'more node')} each {'batch' if leak.validation else 'step'}, in host memory"
+    if not leak.sized:
+        return nodes
     # A loss is a tensor too, but no one would call its four bytes an activation.
     if holding.bytes <= 64 * holding.graphs:
         return f"{nodes}; no activations are held"

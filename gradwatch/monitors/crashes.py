@@ -52,7 +52,13 @@ class Crashes:
 
     def _overwritten(self, walk: Walk, text: str) -> Finding:
         backward = frames.user_site()
+        match = re.search(r"\[[\w.]+ \[([\d, ]*)\]\]", text)
+        shape = tuple(map(int, re.findall(r"\d+", match[1]))) if match else None
         refused = [found for found in graph.unpack_errors(walk.nodes) if inplace_modified.SIGN in found[2]]
+        if not graph.READS_SAVED:
+            # The leaves of that size stand in. A linear layer saves its weight transposed.
+            edges = ((node, leaf.variable) for node, leaf in walk.leaf_edges)
+            refused = [(node, leaf, text) for node, leaf in edges if shape and sorted(leaf.shape) == sorted(shape)]
         saved = [tensor for _, tensor, _ in refused if tensor is not None]
         storages = storage_keys(saved)
         known = {**self._subjects.parameters(), **self._subjects.buffers()}
@@ -70,10 +76,9 @@ class Crashes:
         names, write = list(named), None
         if not names:
             names, write = self._variables(storages)
-        match = re.search(r"\[[\w.]+ \[([\d, ]*)\]\]", text)
-        shape = tuple(map(int, re.findall(r"\d+", match[1]))) if match else saved and shape_of(saved[0])
-        saver = refused[0][0].name() if refused else "an operation"
-        return inplace_modified.check_written(names, shape or None, saver, write or self._likely_write(names), backward)
+        shape = shape or (shape_of(saved[0]) if saved else None)
+        saver = refused[0][0].name() if refused and graph.READS_SAVED else "an operation"
+        return inplace_modified.check_written(names, shape, saver, write or self._likely_write(names), backward)
 
     def _variables(self, storages: set[int]) -> tuple[list[str], Site | None]:
         trails: list[Trail] = []

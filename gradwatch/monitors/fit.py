@@ -29,6 +29,13 @@ class Fit:
         self._searcher = searcher
         self._pinning: list[str] = []
 
+    def note_resizes(self) -> None:
+        """Call it only if no forward has run since they were made."""
+        edits, step = self._subjects.edits, self._context.step()
+        for name, tensor in self._subjects.parameters().items():
+            if (edit := edits.get(name)) and edit.in_place and edit.step == step and edit.old_shape is not None:
+                shapes.note_resize(tensor, edit.old_shape)
+
     def find_pinning(self) -> None:
         """Call it before the forward that follows a resize: by the backward, `loss` has been assigned again."""
         self._pinning = []

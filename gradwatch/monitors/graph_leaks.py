@@ -212,6 +212,7 @@ class GraphLeaks:
             inner_variable=first.trail.inner_variable(),
             cap=first.cap,
             added=next(iter(added)) if len(added) == 1 else None,
+            sized=graph.READS_SAVED,
         )
 
 

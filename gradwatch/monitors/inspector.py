@@ -17,7 +17,7 @@ from gradwatch.monitors.crashes import Crashes
 from gradwatch.monitors.fit import Fit
 from gradwatch.monitors.graph_growth import GraphGrowth
 from gradwatch.monitors.graph_leaks import GraphLeaks
-from gradwatch.monitors.graphs import Graphs
+from gradwatch.monitors.graphs import HEALTHY_GRAPHS, Graphs
 from gradwatch.monitors.hook_counts import HookCounts
 from gradwatch.monitors.lane import Lane
 from gradwatch.monitors.layers import Layers
@@ -76,6 +76,7 @@ class Inspector:
             return
         step = self._context.step()
         if changed and any(edit.in_place and edit.step == step for edit in self.subjects.edits.values()):
+            self.note_resizes()
             self._run("fit", self._fit.find_pinning)
         if self._strays.wants_trap:
             self._run("unregistered", self._strays.set_trap)
@@ -92,6 +93,9 @@ class Inspector:
             own_sampler.spent(time.perf_counter() - started, step, mean_step_seconds)
         if sparsity.wants_steps or self._strays.unsettled:
             sampler.insist()
+
+    def note_resizes(self) -> None:
+        self._run("fit", self._fit.note_resizes)
 
     def inspect_graph(self, lane: Lane, roots: list[Node], inputs: Sequence[Any] | None) -> None:
         with collector_paused():
@@ -169,14 +173,15 @@ class Inspector:
         lane.sampling_seconds += time.perf_counter() - started
         self._run("census", self.census.observe, step, host, devices)
         tensors, sizes = self._retained()
+        knows_retained = self.sees_graphs and (graph.READS_SAVED or self.graphs.retained <= HEALTHY_GRAPHS)
         walked = lane.walked if lane.sampled else None
         sized = walked is not None and walked.saved_tensors is not None
         return {
             "graph_nodes": walked.nodes if walked else None,
             "saved_tensors": walked.saved_tensors if walked else None,
             "saved_bytes": walked.saved_bytes.total() if walked and sized else None,
-            "retained_tensors": tensors if self.sees_graphs else None,
-            "retained_bytes": sizes.total() if self.sees_graphs else None,
+            "retained_tensors": tensors if knows_retained else None,
+            "retained_bytes": sizes.total() if knows_retained else None,
             "parameters": self.subjects.elements,
             "optimizer_coverage": self._coverage.share if not self.subjects.sharded else None,
             "sparsity": self._sparsity.share if self._sparsity_step == step else None,

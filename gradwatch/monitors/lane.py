@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gradwatch.monitors.roster import Member
     from gradwatch.probes.models import ModelView
 
-# Of all watches.
-TRAINING_THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+# Of all watches. Not a WeakSet, which cannot be read while another thread adds to it.
+_training_threads: set[weakref.ref[threading.Thread]] = set()
 
 
 @dataclass
@@ -64,6 +64,10 @@ class Lane:
         self.training_modules: set[int] = set()
 
 
+def note_training(thread: threading.Thread) -> None:
+    _training_threads.add(weakref.ref(thread, _training_threads.discard))
+
+
 def alone() -> bool:
-    here = threading.current_thread()
-    return not any(thread is not here and thread.is_alive() for thread in list(TRAINING_THREADS))
+    here, threads = threading.current_thread(), (reference() for reference in _training_threads.copy())
+    return not any(thread is not None and thread is not here and thread.is_alive() for thread in threads)

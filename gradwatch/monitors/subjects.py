@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from gradwatch.evidence import Edit, Provenance
+from gradwatch.monitors import lane
 from gradwatch.probes import frames, source
 from gradwatch.probes.models import ModelView, join, named_modules
-from gradwatch.probes.tensors import is_tensor
+from gradwatch.probes.tensors import is_tensor, tensors_in
 from gradwatch.records import Shape, ShapeChange, Site
 
 _FORMER_SHAPES_KEPT = 8
@@ -107,8 +109,18 @@ class Subjects:
 
     def own_views(self) -> list[ModelView]:
         """Those that no other thread trains. Reading a gradient while another thread writes it crashes Python."""
-        here = threading.current_thread()
-        return [view for view in self.views if view.trainer in (None, here) or not view.trainer.is_alive()]
+        here, unclaimed_too = threading.current_thread(), lane.alone()
+        return [
+            view
+            for view in self.views
+            if view.trainer is here or (unclaimed_too if view.trainer is None else not view.trainer.is_alive())
+        ]
+
+    def claim(self, optimizer: Optimizer) -> None:
+        """A model whose forward is not seen belongs to the thread that steps it."""
+        for view in self.views:
+            if view.trainer is None and not view.parameter_ids.isdisjoint(map(id, tensors_in(optimizer))):
+                view.trainer = threading.current_thread()
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         return (named for view in self.views for named in view.modules())

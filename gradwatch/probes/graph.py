@@ -12,11 +12,12 @@ from torch.autograd.function import BackwardCFunction
 
 from gradwatch.probes import depth
 from gradwatch.probes.marks import Mark
-from gradwatch.probes.private import find
+from gradwatch.probes.private import find, missing
 from gradwatch.probes.tensors import Node, is_exactly, is_tensor, node_of
 from gradwatch.records import Shape
 
 ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
+READS_SAVED = not missing("saved_tensors")
 _SAVED = "_raw_saved_"
 _saved_names: dict[type, tuple[str, ...]] = {}
 
@@ -100,7 +101,7 @@ def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
 
 
 def saved_tensors(nodes: Iterable[Node]) -> Iterator[Tensor]:
-    for node in nodes:
+    for node in nodes if READS_SAVED else ():
         if _saved_names.get(type(node), True):
             for _, slot in saved_slots(node):
                 # None once freed; under checkpointing or pack hooks, whatever the hook returned.
@@ -110,7 +111,7 @@ def saved_tensors(nodes: Iterable[Node]) -> Iterator[Tensor]:
 
 def unpack_errors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor | None, str]]:
     """Each saved tensor that a backward would refuse, with torch's reason. The tensor is None once it is freed."""
-    for node in nodes:
+    for node in nodes if READS_SAVED else ():
         custom = issubclass(type(node), BackwardCFunction)
         slots = dict(saved_slots(node))
         if any(slot.unpack_hook for slot in slots.values()):  # unpacking would run the user's code

@@ -69,7 +69,10 @@ _undo: list[Callable[[], object]] = []
 _graph_task = private.find("_C._current_graph_task_id", lambda: -1)
 _in_functorch = private.find("_C._are_functorch_transforms_active")
 _jit_trace = private.find("_C._get_tracing_state")
-_fx = private.find("fx._symbolic_trace")
+# The flag became a function in torch 2.14.
+_fx_trace = private.find("fx._symbolic_trace._get_is_fx_tracing") or functools.partial(
+    getattr, private.find("fx._symbolic_trace"), "_is_fx_tracing_flag", False
+)
 _MODULE_CALL: CodeType | None = private.find("nn.Module._wrapped_call_impl.__code__")
 STEP_WRAPPER: CodeType | None = next(
     (
@@ -162,7 +165,7 @@ def _set_call(module: nn.Module, value: object) -> None:
 @opaque
 def _observer_of(module: nn.Module) -> tuple[Observer | None, nn.Module]:
     """The observer of a real call: not one that is being traced, transformed or recomputed for a checkpoint."""
-    if is_compiling() or _graph_task() != -1 or _in_functorch() or _jit_trace() or _fx._is_fx_tracing_flag:
+    if is_compiling() or _graph_task() != -1 or _in_functorch() or _jit_trace() or _fx_trace():
         return None, module
     if "dynamo_ctx" in module.__dict__:  # the wrapper that torch.compile(model) returns
         module = module.__dict__["_modules"].get("_orig_mod", module)

@@ -16,7 +16,6 @@ _NEEDS = {
         "nn.Module._wrapped_call_impl",
         "nn.Module._call_impl",
         "_C._get_tracing_state",
-        "fx._symbolic_trace._is_fx_tracing_flag",
         _IN_BACKWARD,
         _IN_FUNCTORCH,
     ),

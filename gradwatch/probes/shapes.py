@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
 from gradwatch.evidence import Misfit
@@ -14,10 +15,28 @@ from gradwatch.probes.graph import output_shape
 from gradwatch.probes.tensors import Node, is_distributed, is_tensor, read_grad, read_shape, shape_of, tensors_in
 from gradwatch.records import Shape
 
+_FORMER_SHAPE = "gradwatch.shape"
+
+
+def accumulator_of(parameter: Tensor) -> Node:
+    with torch.inference_mode(False), torch.enable_grad():
+        return get_gradient_edge(parameter).node
+
+
+def note_resize(parameter: Tensor, former_shape: Shape) -> None:
+    """For a torch whose nodes do not tell their shapes. Call it before any operation has used the new shape.
+
+    If no old graph holds the parameter's node, this makes one, which dies at once with the note.
+    """
+    if parameter.requires_grad and parameter.is_leaf and output_shape(node := accumulator_of(parameter)) is None:
+        node.metadata.setdefault(_FORMER_SHAPE, former_shape)
+
 
 def pinned_shape(accumulator: Node) -> Shape | None:
     """The shape that an AccumulateGrad node expects, if its parameter no longer has it."""
     expected, actual = output_shape(accumulator), shape_of(accumulator.variable)
+    if expected is None:
+        expected = accumulator.metadata.get(_FORMER_SHAPE)
     return expected if actual is not None and expected != actual and not is_distributed(accumulator.variable) else None
 
 

@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 
 import gradwatch
 from tests.core.kit import alarms, expect, loss_of, mlp, replace_units, slice_units, step, train
+from tests.support import needs_saved_tensors
 
 
 def notes_of(raised, watch):
@@ -157,6 +158,8 @@ def test_an_input_of_the_wrong_size_is_not_blamed_on_a_layer(watched, pruned):
 
 
 def test_a_residual_added_in_place():
+    needs_saved_tensors()
+
     class Block(nn.Linear):
         def forward(self, x):
             hidden = super().forward(x).sigmoid()
@@ -172,6 +175,7 @@ def test_a_residual_added_in_place():
 
 
 def test_a_variable_overwritten_before_backward(watched):
+    needs_saved_tensors()
     model, _, watch = watched
     inputs = torch.randn(8, 6)
     loss = model(inputs).sum()

@@ -22,7 +22,7 @@ from gradwatch.ledger import MOST_FINDINGS
 from gradwatch.monitors import graph_holders, searcher
 from gradwatch.monitors.graphs import Graphs
 from gradwatch.monitors.hook_counts import HookCounts
-from gradwatch.probes import frames
+from gradwatch.probes import frames, private
 from tests.core.kit import alarms, expect, loss_of, mlp, replace_units, step, train
 
 
@@ -162,7 +162,11 @@ def test_persistent_loader_workers(watched, context):
     assert (watch.latest.step, watch.findings) == (40, [])
 
 
-def test_threads_that_train_separate_models():
+@pytest.mark.parametrize("sees_forward", [True, False])
+def test_threads_that_train_separate_models(monkeypatch, sees_forward):
+    if not sees_forward:
+        monkeypatch.setitem(private._NEEDS, "forward", ("_C._no_such_name",))
+
     def work(model, opt, leaks):
         rows, total = torch.ones(4, 6), 0
         for _ in range(70):
@@ -188,8 +192,13 @@ def test_threads_that_train_separate_models():
             (lambda *both: [gradwatch.attach(*both)]) if together else lambda *both: list(map(gradwatch.attach, *both))
         )
         assert weights == expected
-        assert sum(watch.latest.step for watch in watches) == 210
-        assert [finding.subject for watch in watches for finding in watch.findings] == ["total"]
+        subjects = [finding.subject for watch in watches for finding in watch.findings]
+        if sees_forward:
+            assert (sum(watch.latest.step for watch in watches), subjects) == (210, ["total"])
+        else:  # each watch takes every backward for its own
+            assert set(subjects) == {"total"}
+        for watch in watches:
+            watch.detach()
 
 
 def test_a_thousand_watches_leave_nothing_behind():

@@ -14,9 +14,11 @@ from torch import nn
 
 import gradwatch
 from tests.core.kit import alarms, expect, loss_of, mlp, step, train
+from tests.support import needs_saved_tensors
 
 
 def test_the_diagnosis_reads_as_documented(watched, caplog):
+    needs_saved_tensors()
     model, opt, watch = watched
     epoch_total = 0
     for _ in range(40):
@@ -291,6 +293,7 @@ def test_validation_that_collects_outputs(watched, faulty):
 
 
 def test_few_large_validation_batches():
+    needs_saved_tensors()
     model = mlp(4096)
     watch = gradwatch.attach(model.eval())
     total = 0

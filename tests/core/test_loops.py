@@ -109,6 +109,8 @@ def test_fixed_loop_is_quiet(path):
 
 @cases("healthy")
 def test_look_alike_is_quiet_and_unchanged(path):
+    if "Adafactor" in path.read_text() and not hasattr(torch.optim, "Adafactor"):
+        pytest.skip("this torch has no Adafactor")
     _, found, outcome = play(path, True)
     assert not found, found[0]
     assert outcome[0] is None

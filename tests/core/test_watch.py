@@ -15,6 +15,7 @@ from gradwatch.agent import agents
 from gradwatch.probes import private
 from gradwatch.records import ShapeChange
 from tests.core.kit import alarms, loss_of, mlp, replace_units, step, train
+from tests.support import needs_saved_tensors
 
 
 def test_import_leaves_torch_alone():
@@ -79,6 +80,7 @@ def test_graph_nodes_equal_an_independent_walk():
 
 
 def test_the_record_of_a_step(watched):
+    needs_saved_tensors()
     model, opt, watch = watched
     assert watch.latest is None
     train(model, opt, 2)
@@ -227,6 +229,7 @@ def test_on_finding_may_repair():
 
 @pytest.mark.parametrize("probe", private.PROBES)
 def test_a_missing_torch_name_turns_off_only_its_probe(monkeypatch, caplog, probe):
+    already_off = list(filter(private.missing, private.PROBES))
     monkeypatch.setitem(private._NEEDS, probe, ("_C._no_such_name",))
     model = mlp()
     opt = torch.optim.Adam(model.parameters())
@@ -235,7 +238,7 @@ def test_a_missing_torch_name_turns_off_only_its_probe(monkeypatch, caplog, prob
     for _ in range(60):
         total += step(model, opt)
     assert caplog.text.count(f"the {probe} probe is off: torch {torch.__version__} has no torch._C._no_such_name") == 1
-    assert [name for name, up in watch._agent.status().probes if not up] == [probe]
+    assert {name for name, up in watch._agent.status().probes if not up} == {probe, *already_off}
     assert [finding.subject for finding in watch.findings] == ["total"]
     assert probe != "node_count" or watch.latest.nodes_built is None
     assert probe != "saved_tensors" or watch._agent.status().current.saved_bytes is None
