@@ -35,6 +35,13 @@ def needs_saved_tensors():
         pytest.skip(reason)
 
 
+def needs_cuda_function(name):
+    import torch
+
+    if not hasattr(torch.cuda, name):
+        pytest.skip(f"torch {torch.__version__} has no torch.cuda.{name}")
+
+
 def wait_for(condition, seconds=60):
     """Polls until `condition()` is truthy, and returns its value."""
     deadline = time.monotonic() + seconds

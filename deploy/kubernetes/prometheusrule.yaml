@@ -184,11 +184,13 @@ spec:
             description: Look at what only this rank does.
             runbook: docs/runbook.md#gradwatchrankgrowing
 
+        # An older torch never has saved_tensors, which only sizes what the other probes find.
         - alert: GradwatchBlind
           expr: |
             count by (run, probe) (
-              min by (run, rank, probe) (gradwatch_probe_up and on (instance, run, rank, model) gradwatch:watch:running)
-              == 0
+              min by (run, rank, probe) (
+                gradwatch_probe_up{probe!="saved_tensors"} and on (instance, run, rank, model) gradwatch:watch:running
+              ) == 0
             )
           for: 10m
           labels:

@@ -57,6 +57,7 @@ class Census:
         self._growths: dict[object, Growth] = {}
         self._witnesses: dict[object, Witness | None] = {}
         self._in_libraries = False
+        self._forgot_at = 0
 
     def observe(self, step: int, host: HostMemory | None, devices: tuple[DeviceMemory, ...]) -> None:
         levels = {memory.device: memory.allocated_bytes for memory in devices}
@@ -73,7 +74,12 @@ class Census:
             self._start, self._last = dict(levels), dict(levels)
             return
         grown, due = 0, self.next_look is not None and step >= self.next_look
+        # An old high would hide a leak beneath it, but forgetting it at once would mean searches in every epoch.
+        expired = step >= 2 * self._forgot_at
+        self._forgot_at = step if expired else self._forgot_at
         for meter, level in levels.items():
+            if expired or level < self._start.get(meter, level) - _TRIGGER_BYTES:
+                self._last[meter] = min(self._last.get(meter, level), level)
             start = self._start[meter] = min(self._start.get(meter, level), level)
             last = self._last.setdefault(meter, level)
             grown = max(grown, level - start)

@@ -45,6 +45,20 @@ def test_a_batch_that_gets_larger_is_no_leak(watched):
     assert not watch.findings
 
 
+@pytest.mark.parametrize("made_at", [0, 5])
+def test_memory_that_was_freed_does_not_hide_a_smaller_leak(watched, made_at):
+    model, opt, watch = watched
+    train(model, opt, made_at)
+    staging = block(600)
+    train(model, opt, 10)
+    del staging
+    features = []
+    for _ in range(200):
+        step(model, opt)
+        features.append(block())
+    expect(watch, True, "tensor_leak", "features", "features.append")
+
+
 def test_snapshots_of_a_state_dict(watched):
     model, opt, watch = watched
     model.register_buffer("table", block())

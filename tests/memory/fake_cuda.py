@@ -103,6 +103,8 @@ class FakeCuda:
             (torch.cuda, "default_generators", tuple(torch.Generator() for _ in self.gpus)),
             (torch.cuda, "_get_device_properties", self._properties),
             (torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", self._is_capturing),
+            # A CUDA build would ask the missing driver, although the model is on the CPU.
+            (torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda _: None),
         ]
         for change in changes:
             patch(*change, raising=False) if patch else setattr(*change)

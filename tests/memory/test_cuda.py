@@ -7,7 +7,7 @@ import torch
 
 from gradwatch.probes.cuda import Allocator
 from tests.memory.fake_cuda import GiB, MiB
-from tests.support import shared
+from tests.support import needs_cuda_function, shared
 
 
 def read_one(allocator=None):
@@ -32,6 +32,7 @@ def test_figures_from_a_real_snapshot_equal_torchs(cuda, name, segments, reserve
 
 
 def test_counters_and_pinned_memory(cuda):
+    needs_cuda_function("host_memory_stats_as_nested_dict")
     gpu = cuda.gpus[0]
     gpu.use(GiB, peak=3 * GiB)
     gpu.retries, gpu.ooms = 7, 2
@@ -107,6 +108,7 @@ def test_split_blocks_are_unknown_with_expandable_segments(cuda, monkeypatch, va
 
 
 def test_keys_and_functions_that_other_releases_lack(cuda, monkeypatch):
+    needs_cuda_function("host_memory_stats_as_nested_dict")
     cuda.gpus[0].use(GiB)
     cuda.missing_keys = ("requested_bytes", "num_ooms")
     monkeypatch.delattr(torch.cuda, "host_memory_stats_as_nested_dict")
@@ -117,6 +119,7 @@ def test_keys_and_functions_that_other_releases_lack(cuda, monkeypatch):
 
 
 def test_the_limit_is_the_users_cap(cuda):
+    needs_cuda_function("get_per_process_memory_fraction")
     cuda.gpus[0].use(GiB)
     cuda.gpus[0].fraction = 0.25
     assert read_one().limit_bytes == 20 * GiB

@@ -8,7 +8,7 @@ import torch
 import gradwatch
 from tests.memory.fake_cuda import GiB, MiB
 from tests.memory.loops import Loop, found, scrape
-from tests.support import wait_for
+from tests.support import needs_cuda_function, wait_for
 
 
 @pytest.fixture
@@ -25,6 +25,7 @@ def watch(loop):
 
 
 def test_every_record_and_scrape_has_the_devices_figures(cuda, loop, watch):
+    needs_cuda_function("host_memory_stats_as_nested_dict")
     for step in range(1, 40):
         cuda.gpus[1].use(GiB + step % 3 * MiB, peak=3 * GiB)
         loop.step()

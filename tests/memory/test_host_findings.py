@@ -32,23 +32,29 @@ SCRIPT = """
     batches = iter(torch.utils.data.DataLoader(Clips(), num_workers={workers}))
     loop.batch = next(batches)
     family = [psutil.Process(), *psutil.Process().children()]
-    # What the kernel would charge for, worked out apart from gradwatch.
-    used = 1024 * sum(
-        int(line.split()[1])
-        for process in family
-        for line in open(f"/proc/{{process.pid}}/smaps_rollup")
-        if line.startswith(("Pss_Anon", "Pss_Shmem"))
-    )
-    os.environ["GRADWATCH_HOST_MEMORY_LIMIT"] = str(used + {steps} * 2 * MiB)
+
+    def used():
+        "What the kernel would charge for, worked out apart from gradwatch."
+        return 1024 * sum(
+            int(line.split()[1])
+            for process in family
+            for line in open(f"/proc/{{process.pid}}/smaps_rollup")
+            if line.startswith(("Pss_Anon", "Pss_Shmem"))
+        )
+
+    limit = used() + {steps} * 2 * MiB
+    os.environ["GRADWATCH_HOST_MEMORY_LIMIT"] = str(limit)
     watch = gradwatch.attach(loop.model, loop.opt)
     first = None
     for step, loop.batch in zip(range(1, {steps} * 3 // 4), batches):
         loop.step()
         # Real steps take a while, and the workers are measured on a thread that waits its turn.
         sum(range(200_000))
-        first = first or next((finding for finding in watch.findings if finding.kind == "memory_exhaustion"), None)
+        for finding in watch.findings:
+            if finding.kind == "memory_exhaustion" and not first:
+                first = finding.step, finding.message, (limit - used()) / (2 * MiB)
     print(json.dumps({{
-        "first": first and [first.step, first.message],
+        "first": first,
         "findings": {{finding.kind: str(finding) for finding in watch.findings if finding.severity != "info"}},
         "series": scrape(watch, device="cpu"),
     }}))
@@ -64,10 +70,10 @@ def train(workers, cached):
 @pytest.mark.parametrize(("workers", "culprit"), [(0, "cache"), (2, "Clips")], ids=["process", "workers"])
 def test_a_leak_is_forecast_and_named(workers, culprit):
     outcome = train(workers, cached=1000)
-    step, message = outcome["first"]
+    step, message, truly_left = outcome["first"]
     assert step <= STEPS_TO_THE_LIMIT / 2
     steps_left = int(message.partition("host memory runs out in about ")[2].split()[0])
-    assert steps_left == pytest.approx(STEPS_TO_THE_LIMIT - step, rel=0.2)
+    assert steps_left == pytest.approx(truly_left, rel=0.2)
     assert outcome["series"]["memory_growth_per_step_bytes"] == pytest.approx(2 * 2**20, rel=0.2)
     assert "GRADWATCH_HOST_MEMORY_LIMIT" in outcome["findings"]["memory_exhaustion"]
     assert culprit in outcome["findings"]["host_leak"]

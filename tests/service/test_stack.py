@@ -18,7 +18,7 @@ from tests.memory import fake_nvml
 from tests.service.boards import BOARDS, queries, variables
 from tests.service.parts import Watched, finding, job
 from tests.service.servers import Stack
-from tests.support import program, wait_for
+from tests.support import needs_saved_tensors, program, wait_for
 
 PATIENCE = 180
 
@@ -86,7 +86,7 @@ def test_prometheus_returns_the_right_values_of_a_running_job(stack, jobs):
     assert {name: value(stack, name, "healthy") for name in expected} == {n: [v] for n, v in expected.items()}
     assert value(stack, "retained_graphs", "healthy")[0] <= 2
     assert set(value(stack, "findings_active", "healthy")) == {0}
-    assert set(value(stack, "probe_up", "healthy")) == {1}
+    assert set(value(stack, "probe_up", "healthy", ', probe!="saved_tensors"')) == {1}
     assert value(stack, "cuda_allocated_bytes", "healthy") == []
 
 
@@ -115,6 +115,8 @@ def test_a_pruning_crash_in_the_first_second_pages(stack, jobs, run):
 
 @pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
 def test_every_dashboard_query_returns_data(stack, jobs, board):
+    needs_saved_tensors()
+
     def filled(expression, run):
         chosen = {"job": ".+", "instance": ".+", "rank": ".+", "run": run, "__rate_interval": "20s", "__range": "1h"}
         return re.sub(r"\$(\w+)", lambda match: chosen[match[1]], expression)

@@ -10,6 +10,7 @@ SEVERITY_COLORS = {"critical": ("critical", "red"), "warning": ("warning", "oran
 RED_FROM_ONE = {None: "green", 1: "red"}
 ORANGE_FROM_ONE = {None: "green", 1: "orange"}
 RUNNING = 'state="running"'
+NEEDED_PROBES = 'probe!="saved_tensors"'
 DESYNC_KINDS = (
     "stale_graph|grad_mismatch|state_mismatch|layer_mismatch|stale_parameter|untracked_parameter|"
     "unregistered_parameter|shared_parameter|pruned_regrowth|inplace_modified|graph_reused"
@@ -23,7 +24,7 @@ def fleet() -> Dashboard:
     # `or` keeps a run's first match, so the order is the ranking.
     worst = (
         f"group by (run) ({critical} > 0) * 3 or group by (run) ({warning} > 0) * 2"
-        f" or group by (run) ({runs.now('probe_up')} == 0) or group by (run) ({runs.now('world_size')}) * 0"
+        f" or group by (run) ({runs.now('probe_up', NEEDED_PROBES)} == 0) or group by (run) ({runs.now('world_size')}) * 0"
     )
     table = listing(
         "Runs",
