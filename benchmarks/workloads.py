@@ -67,7 +67,7 @@ class Workload:
 WORKLOADS = {
     "mlp": Workload(mlp, 512, 8192, 4),
     "transformer": Workload(partial(transformer, 24), 64, 512, 1),
-    "distilgpt2": Workload(distilgpt2, 64, 64, 1),
+    "distilgpt2": Workload(distilgpt2, 64, 64, 1, with_peers=False),
     "transformer-x10": Workload(partial(transformer, 240), 64, 256, 1, with_peers=False),
     "leak": Workload(partial(mlp, leaks=True), 512, 99_488, 4, with_peers=False),
 }

@@ -3,6 +3,7 @@
 import collections
 
 import numpy as np
+import pytest
 import torch
 
 from tests.core.kit import MIB, alarms, expect, step, train

@@ -240,6 +240,10 @@ def test_blind(check):
     check(running() + series("probe_up", "1 1 0x30", probe="graph"), {11: None, 12: alert})
 
 
+def test_an_older_torch_is_not_blind(check):
+    check(running() + series("probe_up", "0x32", probe="saved_tensors"), {12: None, 30: None})
+
+
 def test_the_rules_cover_each_kind_and_name_only_exported_metrics():
     rules = FILE.read_text()
     alerting = {kind for kinds in re.findall(r'kind=~?"(.*?)"', rules) for kind in kinds.split("|")}
