@@ -61,7 +61,10 @@ class Sparsity:
                 was_pruned = pruned_regrowth.may_be_pruned(share) and zeros.look_pruned(tensor)
                 history = Zeros(0.0 if was_pruned else share, released=name in self._once_masked)
             if history.add(share, step):
-                self.wants_steps = _STEPS_AFTER_PRUNING
+                if zeros.look_clamped(tensor):
+                    history = Zeros(share)
+                else:
+                    self.wants_steps = _STEPS_AFTER_PRUNING
             self._weights[name] = shape_of(tensor), history
         self.tracks_pruned = any(history.pruned for _, history in self._weights.values())
         regrown = [

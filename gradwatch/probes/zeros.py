@@ -49,6 +49,12 @@ def shares(parameters: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> dic
     }
 
 
+def look_clamped(weight: Tensor) -> bool:
+    """Zeros that a constraint on the sign makes come and go by design."""
+    values = spread(weight.detach(), _ELEMENTS_READ).cpu()
+    return bool(values.min() == 0 or values.max() == 0)
+
+
 def look_pruned(weight: Tensor) -> bool:
     """Scattered zeros among varied values. Identities, zeroed blocks and `init.sparse_` are initialisations."""
     values = weight.detach()[:256].flatten(1)[:, :4096].cpu()

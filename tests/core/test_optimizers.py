@@ -336,6 +336,18 @@ def test_zeros_from_an_initialisation(initialise):
     assert not watch.findings
 
 
+def test_zeros_from_a_constraint_on_the_sign(watched):
+    model, opt, watch = watched
+    for _ in range(300):
+        loss = (model(torch.ones(1, 6)).mean() - model.head.weight.sum()).exp()
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+        model.head.weight.data.clamp_(min=0)
+    assert model.head.weight.all()
+    assert not watch.findings
+
+
 def test_a_weight_that_forward_masks_may_regrow():
     class Masked(nn.Linear):
         def forward(self, x):
