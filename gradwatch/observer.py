@@ -226,6 +226,8 @@ class Observer:
     def _close(self, lane: Lane) -> None:
         now, sequence, inspector = time.perf_counter(), self.node_counter(), self._inspector
         lane.open = False
+        if lane.sampled and inspector.side_graphs.is_due(self.steps):
+            self._run("side graphs", inspector.side_graphs.look, lane, self._history.recent())
         inspector.close_round(lane)
         devices, pinned = inspector.memory.allocator()
         step = self.steps + 1

@@ -90,6 +90,7 @@ class Graphs:
         seen.walks += 1
         seen.complete &= walk.complete
         seen.nodes = len(walk.nodes) if walk.complete else None
+        seen.operations = len(walk.nodes) - len(walk.accumulators)
         seen.leaf_ids.update(map(id, walk.leaves()))
         reached = walk.marks(self.marks.key)
         seen.earlier_steps.update(mark.step for mark in reached if mark.step < self.round)

@@ -25,6 +25,7 @@ from gradwatch.monitors.memory import Inventory, MemoryMonitor
 from gradwatch.monitors.roster import Member, Roster
 from gradwatch.monitors.searcher import Searcher
 from gradwatch.monitors.sharing import Sharing
+from gradwatch.monitors.side_graphs import SideGraphs
 from gradwatch.monitors.sparsity import Sparsity
 from gradwatch.monitors.strays import Strays
 from gradwatch.monitors.subjects import Subjects
@@ -53,6 +54,7 @@ class Inspector:
         self.graphs = Graphs(reads_saved=context.guard.probes["saved_tensors"])
         self.growth = GraphGrowth(context, searcher)
         self.leaks = GraphLeaks(context, subjects, self.graphs, self.growth, searcher)
+        self.side_graphs = SideGraphs(self.graphs, searcher)
         self.census = Census(context, searcher)
         self.layers = Layers(context, subjects)
         self.memory = MemoryMonitor(context, self._inventory, self._holders)

@@ -24,6 +24,8 @@ class Walked:
     """What the walks of one step have seen."""
 
     nodes: int | None = None
+    # Without AccumulateGrad, as autograd's counter counts them.
+    operations: int = 0
     saved_tensors: int | None = None
     saved_bytes: Counter[str] = field(default_factory=Counter)
     leaf_ids: set[int] = field(default_factory=set)

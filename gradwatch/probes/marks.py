@@ -24,7 +24,7 @@ _watch_numbers = itertools.count()
 class Mark:
     """Shared by the marked nodes of one step, or of one validation batch."""
 
-    __slots__ = ("__weakref__", "freed", "retired", "step", "used", "validation", "weight")
+    __slots__ = ("__weakref__", "found_late", "freed", "retired", "step", "used", "validation", "weight")
 
     def __init__(self, step: int, validation: bool, weight: int) -> None:
         self.step = step
@@ -35,6 +35,8 @@ class Mark:
         self.retired = False
         # A walk has met it on the way of a backward.
         self.used = False
+        # It was put on a graph that a search came upon.
+        self.found_late = False
 
 
 class Marks:
