@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import threading
 
 import pytest
 
@@ -20,7 +21,12 @@ def own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_watch_outlives_its_test():
+    before = set(threading.enumerate())
     yield
     if module := sys.modules.get("gradwatch.agent"):
         for agent in module.agents():
             agent.close()
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.startswith("gradwatch-"):
+            thread.join(30)
+            assert not thread.is_alive(), f"{thread.name} outlived its test"

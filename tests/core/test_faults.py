@@ -58,12 +58,14 @@ def broken(*args, **kwargs):
     raise ZeroDivisionError("made to fail")
 
 
-def test_an_error_in_any_part_stays_inside(monkeypatch, caplog, bare):
+def test_an_error_in_any_part_stays_inside(monkeypatch, request, caplog, bare):
     monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
     run, parts, victim = Guard.run, {}, None
 
     def sabotage(guard, part, work, /, *args, **kwargs):
         parts[part] = None
+        if part == victim and part.startswith("closing"):
+            request.addfinalizer(work)
         return run(guard, part, broken if part == victim else work, *args, **kwargs)
 
     monkeypatch.setattr(Guard, "run", sabotage)
