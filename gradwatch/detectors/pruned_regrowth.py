@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ RULE = Rule(
 _LEAST_PRUNED = 0.04
 _RESET = 0.995
 _LEFT_WHEN_REGROWN = 1 / 3
+# Under an L1 proximal step single zeros come and go, which in a small weight is a large share.
+_STANDARD_ERRORS = 3.0
 
 
 @dataclass
@@ -41,9 +44,11 @@ class Zeros:
     # The user took torch's mask off, and may mean the weights to be free.
     released: bool = False
 
-    def add(self, share: float, step: int) -> bool:
+    def add(self, share: float, elements: int, step: int) -> bool:
         """True if it has just been pruned."""
-        pruned = share - self.share >= _LEAST_PRUNED and share < _RESET
+        mean = (share + self.share) / 2
+        chance = _STANDARD_ERRORS * math.sqrt(2 * mean * (1 - mean) / elements)
+        pruned = share - self.share >= max(_LEAST_PRUNED, chance) and share < _RESET
         if pruned:
             self.natural = self.share if self.pruned is None else self.natural
             self.pruned, self.pruned_step = share, step

@@ -60,7 +60,7 @@ class Sparsity:
                 # Zeros that were there from the start, or came with new rows, may be an initialisation.
                 was_pruned = pruned_regrowth.may_be_pruned(share) and zeros.look_pruned(tensor)
                 history = Zeros(0.0 if was_pruned else share, released=name in self._once_masked)
-            if history.add(share, step):
+            if history.add(share, tensor.numel(), step):
                 if zeros.look_clamped(tensor):
                     history = Zeros(share)
                 else:

@@ -348,6 +348,21 @@ def test_zeros_from_a_constraint_on_the_sign(watched):
     assert not watch.findings
 
 
+@pytest.mark.parametrize("width", [8, 24, 128])
+def test_zeros_that_come_and_go_under_a_proximal_step(width):
+    model = mlp(width)
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    watch = gradwatch.attach(model, opt, sample_every=1)
+    for _ in range(60):
+        opt.zero_grad()
+        nn.functional.cross_entropy(model(torch.randn(4, 6)), torch.randint(2, (4,))).backward()
+        opt.step()
+        for tensor in model.parameters():
+            tensor.data.copy_(nn.functional.softshrink(tensor.data, 0.003))
+    assert watch.latest.sparsity > 0
+    assert not watch.findings
+
+
 def test_a_weight_that_forward_masks_may_regrow():
     class Masked(nn.Linear):
         def forward(self, x):
