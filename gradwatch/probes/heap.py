@@ -137,6 +137,15 @@ def items(value: Any, container: Any, most: int) -> list[tuple[Any, Any]]:
     return list(zip(keys, found, strict=False)) if container is deque else [(..., item) for item in found]
 
 
+def array_objects(array: Any, ndarray: Any, most: int) -> tuple[list[tuple[Any, Any]], int]:
+    """As `items`, with their whole number, for a NumPy array of objects. The collector cannot list these."""
+    plain = ndarray.view(array, ndarray)
+    if plain.dtype.kind != "O":
+        return [], 0
+    places = range(0, plain.size, -(-plain.size // most) or 1)
+    return [(index if plain.ndim == 1 else ..., plain.item(index)) for index in places], plain.size
+
+
 def known_cap(value: Any, layout: Layout) -> tuple[int, int] | None:
     """The length and the greatest length of a container that has one."""
     if layout.container is deque:

@@ -304,6 +304,13 @@ class Search:
     def _visit_array(self, place: Place, trail: Trail) -> None:
         ndarray = sys.modules["numpy"].ndarray
         array = trail.value
+        entries, length = heap.array_objects(array, ndarray, _ITEMS_PER_CONTAINER)
+        for key, held in entries:
+            self._offer(place, trail, "item", key, held, wild=True)
+        if entries:
+            place.children["item"].offered += length
+            if length > place.longest:
+                place.longest, place.trail = length, trail
         while issubclass(type(base := ndarray.base.__get__(array)), ndarray):
             array = base
         if base is not None:  # a tensor, bytes, or a mapped file, which counts for nothing

@@ -8,6 +8,7 @@ import queue
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -133,6 +134,16 @@ def test_preallocated_tensor(watched, faulty):
         loss = step(model, opt)
         curve[index] = loss if faulty else loss.detach()
     expect(watch, faulty, "graph_leak", "curve", "curve[index] =")
+
+
+@pytest.mark.parametrize("shape", [(70,), (70, 2), (5000,)])
+def test_numpy_array_of_objects(watched, faulty, shape):
+    model, opt, watch = watched
+    curve = np.empty(shape, dtype=object)
+    for index in range(70):
+        loss = step(model, opt)
+        curve[index] = {"loss": loss if faulty else loss.item()}
+    expect(watch, faulty, "graph_leak", "curve", 'curve[index] = {"loss"')
 
 
 def test_closure(watched, faulty):
