@@ -17,6 +17,9 @@ _SECONDS = 0.06
 _NODES_IN_ALL = 20_000
 _FEWEST_NODES = 4000
 _FEW_TENSORS = 16
+# A path with this many objects of one type runs along a linked structure.
+_FEWEST_LINKS = 4
+_MOST_LINKS = 256
 
 
 @dataclass
@@ -76,7 +79,25 @@ def find(search: Search, key: str, fewest_marks: int) -> tuple[list[GraphHolder]
         holder = _examine(place, key, most, deadline)
         if len(holder.marks) >= fewest_marks or (holder.scale is None and len(holder.marks) > 1):
             holders.setdefault(id(holder.trail.value), holder)
-    return list(holders.values()), True
+    return list(holders.values()) or list(_linked(places, key, fewest_marks, deadline)), True
+
+
+def _linked(places: list[Place], key: str, fewest_marks: int, deadline: float) -> Iterator[GraphHolder]:
+    """Records that each point to the one before have a place each, and are named by the first of them."""
+    heads: dict[Place, list[tuple[Node, Trail]]] = {}
+    for place in [each for each in places if each.depth >= _FEWEST_LINKS][:_MOST_LINKS]:
+        lineage = list(place.lineage())
+        ((kind, links),) = Counter(id(type(each.trail.value)) for each in lineage).most_common(1)
+        if links >= _FEWEST_LINKS:
+            head = next(each for each in reversed(lineage) if id(type(each.trail.value)) == kind)
+            heads.setdefault(head.spellable(), []).extend(place.graph_tensors)
+    for head, found in heads.items():
+        roots = [node for node, _ in found]
+        walk = graph.walk(roots, _NODES_IN_ALL, deadline)
+        if len(marks := _old_marks(walk, key)) >= fewest_marks:
+            yield GraphHolder(
+                head.trail, found[0][1], None, marks, set(roots), walk.nodes, None, [at for _, at in found]
+            )
 
 
 def _examine(place: Place, key: str, most: int, deadline: float) -> GraphHolder:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import gc
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -166,7 +168,7 @@ def definition(value: Any) -> Site | None:
 
 
 def special_edges(value: Any) -> list[Edge] | None:
-    """The named references of functions, methods and generators; None for anything else."""
+    """The named references of functions, methods, generators and per-thread variables; None for anything else."""
     kind = type(value)
     if kind is types.FunctionType:
         edges: list[Edge] = [("attribute", name, held) for name, held in value.__dict__.items()]
@@ -178,6 +180,10 @@ def special_edges(value: Any) -> list[Edge] | None:
         return [("attribute", "__self__", value.__self__), ("attribute", "__func__", value.__func__)]
     if kind is types.GeneratorType and value.gi_frame is not None and not value.gi_running:
         return [("local", name, held) for name, held in frames.variables(value.gi_frame).items()]
+    if kind is threading.local:  # a subclass would run its __init__ on a new thread
+        return [("attribute", name, held) for name, held in list(value.__dict__.items()) if type(name) is str]
+    if kind is ContextVar:
+        return [("hidden", None, value.get(None))]
     return None
 
 

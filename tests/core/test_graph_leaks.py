@@ -1,11 +1,13 @@
 """Retained and growing graphs, held in every way that the search claims to know."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 import itertools
 import queue
 import sys
+import threading
 import types
 
 import numpy as np
@@ -144,6 +146,36 @@ def test_numpy_array_of_objects(watched, faulty, shape):
         loss = step(model, opt)
         curve[index] = {"loss": loss if faulty else loss.item()}
     expect(watch, faulty, "graph_leak", "curve", 'curve[index] = {"loss"')
+
+
+def test_records_that_point_to_the_one_before(watched, faulty):
+    Record = collections.namedtuple("Record", "loss before")
+    model, opt, watch = watched
+    trainer = types.SimpleNamespace(latest=None)
+    for _ in range(300):
+        trainer.loss = step(model, opt)
+        trainer.latest = Record(trainer.loss if faulty else trainer.loss.item(), trainer.latest)
+    expect(watch, faulty, "graph_leak", "trainer.latest", "trainer.latest = Record")
+
+
+def test_thread_local(watched, faulty):
+    model, opt, watch = watched
+    local = threading.local()
+    local.seen = []
+    for _ in range(40):
+        loss = step(model, opt)
+        local.seen.append(loss if faulty else loss.item())
+    expect(watch, faulty, "graph_leak", "local.seen", "local.seen.append")
+
+
+def test_context_variable(watched, faulty):
+    model, opt, watch = watched
+    current = contextvars.ContextVar("current", default=None)
+    current.set([])
+    for _ in range(40):
+        loss = step(model, opt)
+        current.get().append(loss if faulty else loss.item())
+    expect(watch, faulty, "graph_leak", "current", "current.get().append")
 
 
 def test_closure(watched, faulty):
