@@ -24,7 +24,8 @@ def fleet() -> Dashboard:
     # `or` keeps a run's first match, so the order is the ranking.
     worst = (
         f"group by (run) ({critical} > 0) * 3 or group by (run) ({warning} > 0) * 2"
-        f" or group by (run) ({runs.now('probe_up', NEEDED_PROBES)} == 0) or group by (run) ({runs.now('world_size')}) * 0"
+        f" or group by (run) ({runs.now('probe_up', NEEDED_PROBES)} == 0)"
+        f" or group by (run) ({runs.now('world_size')}) * 0"
     )
     table = listing(
         "Runs",
