@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from gradwatch.probes import private
 from gradwatch.report.merge import jobs, merge_findings
 from gradwatch.report.reader import read_logs
 from tests.runner.launch import RUN, python
@@ -14,11 +15,12 @@ TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.
 def test_every_strategy_is_quiet_and_bit_identical_with_no_added_collective(tmp_path):
     result = python(*TORCHRUN, SCRIPTS / "two_ranks.py")
     assert result.returncode == 0, result.stderr
+    lacking = ["saved_tensors"] if private.missing("saved_tensors") else []
     for rank in (0, 1):
         results = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert results["ddp"][0]["collectives"] > 0
         for name, (bare, attached, found) in results.items():
-            blind = ["parameters"] if name.startswith(("fsdp1", "zero3")) else []
+            blind = lacking + (["parameters"] if name.startswith(("fsdp1", "zero3")) else [])
             assert attached == found == {**bare, "steps": [40], "blind": blind}, name
 
 

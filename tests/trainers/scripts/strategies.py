@@ -5,8 +5,9 @@ import contextlib
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -57,7 +58,7 @@ def ddp_with_sharded_optimizer(attach):
 def fsdp2(attach):
     model, mesh = network(), init_device_mesh("cpu", (2,))
     for module in (model[0], model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     return train(model, attach)
 
 
@@ -65,7 +66,7 @@ def fsdp2_attached_before_sharding(attach):
     model, mesh = network(), init_device_mesh("cpu", (2,))
     attach(model)
     for module in (model[0], model):
-        fully_shard(module, mesh=mesh)
+        fsdp.fully_shard(module, mesh=mesh)
     return train(model, lambda *_: None)
 
 
@@ -196,3 +197,6 @@ STRATEGIES = (
     zero2_habits,
     zero3_habits,
 )
+# Before FSDP2 was public it needed a GPU, and a pipeline stage took other arguments.
+if not hasattr(fsdp, "fully_shard"):
+    STRATEGIES = tuple(each for each in STRATEGIES if not each.__name__.startswith(("fsdp2", "pipeline")))
