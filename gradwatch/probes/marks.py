@@ -6,6 +6,8 @@ A mark dies with the last node that carries it, also with the collector off, and
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 import random
 import weakref
 from typing import Any
@@ -46,6 +48,8 @@ class Marks:
         self._retired: dict[int, set[weakref.ref[Mark]]] = {1: set()}
         self._exact = self._retired[1]
         self._random = random.Random(0)
+        # Graphs to leave out before the next mark, and that mark's weight.
+        self._skips, self._weight = 0, 1
 
     @property
     def is_exact(self) -> bool:
@@ -54,9 +58,15 @@ class Marks:
     def new(self, step: int, validation: bool = False) -> Mark:
         """A mark of weight 0 is left out of the count, and put on no node."""
         if len(self._exact) < _EXACT_UP_TO:
+            self._skips, self._weight = 0, 1
             return Mark(step, validation, 1)
-        weight = 1 << (self.count() // _MARKS_PER_DOUBLING).bit_length()
-        return Mark(step, validation, 0 if self._random.randrange(weight) else weight)
+        if self._skips:
+            self._skips -= 1
+            return Mark(step, validation, 0)
+        weight, self._weight = self._weight, 1 << max((self.count() // _MARKS_PER_DOUBLING).bit_length(), 1)
+        # As if each graph had one chance in `_weight`, but with one draw for a mark instead of one for a step.
+        self._skips = int(math.log1p(-self._random.random()) / math.log1p(-1 / self._weight))
+        return Mark(step, validation, weight)
 
     def put(self, node: Node, mark: Mark) -> None:
         if mark.weight:
@@ -72,7 +82,7 @@ class Marks:
     def count(self) -> int:
         if len(self._retired) == 1:
             return len(self._exact)
-        return sum(weight * len(live) for weight, live in list(self._retired.items()))
+        return sum(map(operator.mul, self._retired, map(len, self._retired.values())))
 
     def some(self, most: int) -> list[Mark]:
         # A copy, because a mark may die on another thread at any moment.
