@@ -170,5 +170,9 @@ def test_healthy_jobs_send_nothing_during_or_after(stack, jobs):
     ended = time.time()
     wait_for(lambda: stack.query(f'timestamp(ALERTS{{alertname="GradwatchVanished", run="crash-pushed"}}) > {ended}'))
     ever = {(labels["run"], labels["alertname"]) for labels, _ in stack.query("last_over_time(ALERTS[1h])")}
-    assert [pair for pair in ever if pair[0] in runs or pair == ("llama-ft", "GradwatchVanished")] == []
+    assert [(run, name) for run, name in ever if run in runs and name != "GradwatchVanished"] == []
+    # A late or failed scrape makes that one pending for a moment, which its wait is for. An unreported end would last.
+    vanished = 'ALERTS{alertname="GradwatchVanished", run=~"healthy|healthy-pushed|llama-ft"'
+    assert not stack.query(vanished + "}")
+    assert not stack.query(f'last_over_time({vanished}, alertstate="firing"}}[1h])')
     assert [stack.told_about(run) for run in runs] == [[], []]
