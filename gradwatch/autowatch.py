@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.config import read_settings
 from gradwatch.guard import Guard
+from gradwatch.interrupts import pass_on
 from gradwatch.records import SEVERITIES, Status
 from gradwatch.report.logformat import decode, encode
 
@@ -125,6 +126,7 @@ class AutoWatch:
                 self._letter.write_text(json.dumps(statuses))
                 self._letter.replace(self._letter.with_suffix(".json"))
             except OSError as error:
+                pass_on(error)
                 self._guard.say_once("mailbox", f"this worker's findings will be missing from the summary: {error}")
 
 

@@ -13,8 +13,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from gradwatch.detectors import RULES
-from gradwatch.guard import log
+from gradwatch.interrupts import pass_on
+from gradwatch.messages import say
 from gradwatch.records import SEVERITIES, Finding, Severity
+from gradwatch.wording import printable
+
+_YES = ("1", "true", "t", "yes", "y", "on")
+_NO = ("", "0", "false", "f", "no", "n", "off")
+_SWITCHES = ("GRADWATCH_DISABLE", "GRADWATCH_OOM_SNAPSHOT", "GRADWATCH_RAISE_INTERNAL")
+# By Kubernetes, for any Service whose name starts with gradwatch; and for our compose file.
+_SET_BY_OTHERS = re.compile(r"\w+_(SERVICE_(HOST|PORT)|PORT_\d+_|PORT=(tcp|udp|sctp)://)|GRADWATCH_SOURCE=")
 
 
 @dataclass(frozen=True)
@@ -37,32 +45,59 @@ class Settings:
 
     def ignores(self, kind: str, subject: str) -> bool:
         for pattern in self.ignore:
-            ignored, _, glob = pattern.partition(":")
+            ignored, _, glob = printable(pattern).partition(":")
             # A subject such as meters["loss"] is no glob for itself.
-            if ignored == kind and (glob in ("", subject) or fnmatchcase(subject, glob)):
+            if ignored == kind and (glob in ("", printable(subject)) or fnmatchcase(printable(subject), glob)):
                 return True
         return False
 
 
 def switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+    return _read(variable).lower() in _YES
 
 
 def read_settings(**keywords: object) -> Settings:
     """Keywords that are not None win over variables, which win over the defaults."""
+    _check_variables()
     values: dict[str, Any] = {"oom_snapshot": switched_on("GRADWATCH_OOM_SNAPSHOT")}
     for name, (variable, parse, check) in _OPTIONS.items():
         if keywords.get(name) is not None:
             try:
                 values[name] = check(keywords[name])
             except (TypeError, ValueError) as error:
+                pass_on(error)
                 raise type(error)(f"{name} {error}") from None
-        elif variable and (text := os.environ.get(variable, "").strip()):
+        elif variable and (text := _read(variable)):
             try:
-                values[name] = None if (name, text) == ("port", "off") else check(parse(text))
+                values[name] = None if (name, text.lower()) == ("port", "off") else check(parse(text))
             except (TypeError, ValueError) as error:
-                log.warning("gradwatch: %s %s; using the default", variable, error)
+                pass_on(error)
+                _warn(f"{variable} {error}; using the default")
     return Settings(**values)
+
+
+def _read(variable: str) -> str:
+    text = os.environ.get(variable, "").strip()
+    # Docker's --env-file, and `set` on Windows, keep the quotes.
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+
+
+def _check_variables() -> None:
+    for variable in _SWITCHES:
+        if _read(variable).lower() not in (*_YES, *_NO):
+            _warn(f"{variable} must be 1 or 0, not {_read(variable)!r}; taking it for 0")
+    for name, value in list(os.environ.items()):
+        spelling = name.strip().upper()
+        meant = spelling.startswith("GRADWATCH") or difflib.get_close_matches(spelling, VARIABLES, 1, 0.9)
+        if meant and name not in VARIABLES and not _SET_BY_OTHERS.match(f"{name}={value}"):
+            # Without the common prefix, which makes every name look close.
+            known = {variable.removeprefix("GRADWATCH_"): variable for variable in VARIABLES}
+            close = difflib.get_close_matches(spelling[len("GRADWATCH_") :], known, 1, 0.5)
+            _warn(f"{name} is no setting, and has no effect" + (f"; did you mean {known[close[0]]}?" if close else ""))
+
+
+def _warn(text: str) -> None:
+    say(f"gradwatch: {printable(text)}")
 
 
 def check_kind(kind: str) -> str:
@@ -110,7 +145,8 @@ def _gateway(value: object) -> str:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and " " not in url
-    except ValueError:
+    except ValueError as error:
+        pass_on(error)
         valid = False
     if not valid:
         raise ValueError("must be an http(s) URL or host:port, such as http://gateway:9091")
@@ -142,8 +178,9 @@ def _parse_number(text: str) -> object:
     return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
-def _parse_list(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
+def _parse_patterns(text: str) -> list[str]:
+    patterns = (part.partition(":") for part in text.split(",") if part.strip())
+    return [kind.strip().lower() + colon + glob.strip() for kind, colon, glob in patterns]
 
 
 def _parse_bytes(text: str) -> int:
@@ -164,9 +201,10 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[str], object], Callable[[object]
     "discovery_dir": ("GRADWATCH_DISCOVERY_DIR", str, _folder),
     "pushgateway": ("GRADWATCH_PUSHGATEWAY", str, _gateway),
     "raise_on": ("GRADWATCH_RAISE_ON", str.lower, _severity),
-    "ignore": ("GRADWATCH_IGNORE", _parse_list, _patterns),
+    "ignore": ("GRADWATCH_IGNORE", _parse_patterns, _patterns),
     "on_finding": (None, str, _callback),
     "sample_every": ("GRADWATCH_SAMPLE_EVERY", _parse_number, _whole_number(1)),
     "token": ("GRADWATCH_METRICS_TOKEN", str, _text),
     "host_memory_limit": ("GRADWATCH_HOST_MEMORY_LIMIT", _parse_bytes, _whole_number(1)),
 }
+VARIABLES = (*(variable for variable, _, _ in _OPTIONS.values() if variable), *_SWITCHES)

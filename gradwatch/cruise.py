@@ -24,7 +24,7 @@ from gradwatch.probes import graph
 from gradwatch.probes.dynamo import opaque
 from gradwatch.probes.frames import user_position
 from gradwatch.probes.marks import graph_outputs
-from gradwatch.probes.tensors import Node, read_shape
+from gradwatch.probes.tensors import Node, node_of, read_shape
 
 _BETWEEN_STEPS, _IN_FORWARD, _AFTER_FORWARD, _AFTER_BACKWARD, _IN_STEP = range(5)
 _without_overrides = torch._C.DisableTorchFunction
@@ -100,7 +100,7 @@ class Cruise:
                     return False
                 mark = self._lane.mark = self._marks.new(self._graphs.round)
                 for tensor in tensors if mark.weight else ():
-                    tensor.grad_fn.metadata.setdefault(self._marks.key, mark)  # type: ignore[union-attr]
+                    node_of(tensor).metadata.setdefault(self._marks.key, mark)  # type: ignore[union-attr]
             self._phase = _AFTER_FORWARD
             self.seconds += perf_counter() - started
             return True
@@ -120,7 +120,7 @@ class Cruise:
                 return False
             if mark.weight:
                 with _without_overrides():
-                    node: Node = roots[0].grad_fn
+                    node: Node = node_of(roots[0])
                 if node is None or type(node) is graph.ACCUMULATE_GRAD:
                     return False
                 node.metadata.setdefault(self._marks.key, mark)
@@ -196,5 +196,6 @@ class Cruise:
                 lane.first_module, lane.training_modules, lane.batches, lane.forwards = id(module), {id(module)}, 1, 1
 
     def _fail(self, error: Exception) -> bool:
-        self._guard.failed("cruise", error)
+        if self._guard.failed("cruise", error):
+            raise error
         return False

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import logging
-import os
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-log = logging.getLogger("gradwatch")
+from gradwatch.config import switched_on
+from gradwatch.interrupts import is_interruption
+from gradwatch.messages import say
+from gradwatch.wording import printable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,25 +34,30 @@ class Guard:
         try:
             result = work(*args, **kwargs)
         except Exception as error:
-            self._failures[part] = failures + 1
-            if failures + 1 == _FAILURES_BEFORE_OFF:
-                self.off(part, "it keeps failing")
-            self.failed(part, error)
+            if self.failed(part, error):
+                raise
             return None
         if failures:
             self._failures[part] = 0
         return result
 
-    def failed(self, part: str, error: Exception) -> None:
+    def failed(self, part: str, error: Exception) -> bool:
+        """True if the caller must raise the error again: it is the user's, or they asked for ours."""
+        if is_interruption(error):
+            return True
         self.errors += 1
-        if os.environ.get("GRADWATCH_RAISE_INTERNAL") == "1":
-            raise error
+        if switched_on("GRADWATCH_RAISE_INTERNAL"):
+            return True
         # Text only: a log record that kept the exception would keep the user's frames and tensors.
         self.say_once(
             f"error {part}",
             f"internal error in {part} ({type(error).__name__}: {error}); "
             "training is unaffected, and further errors there are only counted",
         )
+        self._failures[part] = self._failures.get(part, 0) + 1
+        if self._failures[part] == _FAILURES_BEFORE_OFF:
+            self.off(part, "it keeps failing")
+        return False
 
     def up(self, probe: str) -> None:
         self.probes[probe] = True
@@ -63,4 +69,4 @@ class Guard:
     def say_once(self, key: str, message: str) -> None:
         if key not in self._said:
             self._said.add(key)
-            log.warning("gradwatch: %s", message)
+            say(f"gradwatch: {printable(message)}")

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from gradwatch.records import Identity
+from gradwatch.wording import printable
 
 # (rank, world size) variables. torchrun comes first: inside a Slurm task or a pod, it is the inner launcher.
 _RANK_VARIABLES = (
@@ -32,7 +33,7 @@ def identify(run: str | None, model: str) -> Identity:
     """`run` is the given name, else the scheduler's job id, else the script's name with a tag of this launch."""
     rank, world_size = _rank_and_world_size()
     name = run or _job_id() or f"{_script_name()}-{_launch_tag(world_size)}"
-    return Identity(name, rank, world_size, model, time.time())
+    return Identity(printable(name), rank, world_size, printable(model), time.time())
 
 
 def local_rank() -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from gradwatch.wording import names
+from gradwatch.wording import names, printable
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
@@ -59,7 +59,7 @@ class Finding:
                 lines.append(f"{self.location.rpartition(':')[2]:>5} |     {self.source}")
         lines += [f"  note: {note}" for note in self.notes]
         lines.append(f"  help: {self.fix}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 class FindingError(RuntimeError):
@@ -97,13 +97,13 @@ class Rule:
         return Finding(
             self.kind,
             severity,
-            subject,
-            message,
-            fix,
-            location=str(site) if site else None,
-            notes=tuple(notes),
-            function=site.function if site else None,
-            source=site.source if site else None,
+            printable(subject),
+            printable(message),
+            printable(fix),
+            location=printable(str(site)) if site else None,
+            notes=tuple(map(printable, notes)),
+            function=printable(site.function) if site else None,
+            source=printable(site.source) if site else None,
         )
 
 

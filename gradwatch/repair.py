@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwatch import survivors
-from gradwatch.guard import log
+from gradwatch.messages import say
 from gradwatch.monitors.roster import Member, Roster
 from gradwatch.monitors.subjects import Subjects
 from gradwatch.probes import shapes
@@ -61,16 +61,14 @@ def resync(subjects: Subjects, roster: Roster, kept: Mapping[str, Mapping[int, A
     lists = {key: tuple(dict.fromkeys(found)) for key, found in said.items()}
     done = Repair(**lists, gradients_dropped=tuple(cleared), graphs_released=tuple(pinned))
     if done.state_reset:
-        log.warning(
-            "gradwatch: resync() reset the optimizer state of %s, since it could not tell which rows survived; "
-            "kept={name: {dim: indices}} would carry it over",
-            names(done.state_reset),
+        say(
+            f"gradwatch: resync() reset the optimizer state of {names(done.state_reset)}, since it could not tell "
+            "which rows survived; kept={name: {dim: indices}} would carry it over"
         )
     if done.left_out:
-        log.warning(
-            "gradwatch: resync() left %s out, since more than one parameter group could take %s; use add_param_group()",
-            names(done.left_out),
-            agree(done.left_out, "it", "them"),
+        say(
+            f"gradwatch: resync() left {names(done.left_out)} out, since more than one parameter group could take "
+            f"{agree(done.left_out, 'it', 'them')}; use add_param_group()"
         )
     return done
 

@@ -5,6 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+# Control characters, line separators, marks that reorder text, and the surrogates of undecodable file names.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that cannot drive a terminal. Names come from data files, and logs from other people."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 def size(byte_count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
@@ -20,7 +28,7 @@ def count(number: float, noun: str) -> str:
 
 def names(items: Sequence[str], most: int = 6) -> str:
     """`a`, `b` and `c`; past `most`, the rest are counted."""
-    quoted = [f"`{item}`" for item in items[:most]]
+    quoted = [f"`{printable(item)}`" for item in items[:most]]
     if len(items) > most:
         quoted.append(f"{len(items) - most} more")
     return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))

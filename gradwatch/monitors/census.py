@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from gradwatch.monitors.searcher import Searcher
 from gradwatch.probes import heap, malloc
 from gradwatch.probes.places import Place
 from gradwatch.probes.search import Search
-from gradwatch.probes.tensors import Witness, watch_payload
+from gradwatch.probes.tensors import witness
 from gradwatch.records import DeviceMemory, Finding, Holding, HostMemory
 
 _SCOPE = "census"
@@ -55,7 +56,7 @@ class Census:
         self._last: dict[str, int] = {}
         self._room: dict[str, int] = {}
         self._growths: dict[object, Growth] = {}
-        self._witnesses: dict[object, Witness | None] = {}
+        self._witnesses: dict[object, weakref.ref[object] | None] = {}
         self._in_libraries = False
         self._forgot_at = 0
 
@@ -120,13 +121,13 @@ class Census:
         self._context.report(_SCOPE, findings)
 
     def _track(self, key: object, holder: _Holder, step: int) -> Growth:
-        witness = self._witnesses.get(key)
+        seen = self._witnesses.get(key)
         if key in self._growths:
-            self._growths[key].add(step, holder.bytes, turned_over=witness is not None and witness.gone())
+            self._growths[key].add(step, holder.bytes, turned_over=seen is not None and seen() is None)
         else:
             self._growths[key] = Growth(step, holder.bytes)
         # A single tensor that grows by torch.cat is a new one each time.
-        self._witnesses[key] = watch_payload(holder.heaviest[1]) if holder.place.longest > _FEW_ITEMS else None
+        self._witnesses[key] = witness(holder.heaviest[1]) if holder.place.longest > _FEW_ITEMS else None
         return self._growths[key]
 
     def _judge(self, search: Search, holder: _Holder, growth: Growth) -> Finding | None:
@@ -160,7 +161,7 @@ class Census:
         trail = holder.place.trail
         line = self._searcher.statement(search, trail)
         return Holding(
-            trail.path(),
+            search.path(trail),
             graphs=0,
             tensors=round(holder.tensors),
             bytes_by_device=tuple((device, round(amount)) for device, amount in sorted(sizes.items())),
@@ -197,4 +198,4 @@ def _holders(search: Search) -> dict[object, _Holder]:
 
 
 def _key(place: Place) -> tuple[str, ...]:
-    return tuple("*" if each.wild else heap.spell(each.trail.via, each.trail.key) for each in place.lineage())
+    return tuple("*" if each.wild else f"{each.trail.via} {each.trail.key!r}" for each in place.lineage())

@@ -89,7 +89,7 @@ class Crashes:
 
         with self._searcher.search(on_tensor=note) as search:
             line = self._searcher.statement(search, trails[0]) if trails else None
-            paths = [trail.path() for trail in trails[:3]]
+            paths = [search.path(trail) for trail in trails[:3]]
             trails.clear()
         return paths, line.site() if line and line.in_place else None
 
@@ -124,7 +124,7 @@ class Crashes:
                     # By now a carried variable holds this step's value, which was made the same way as the last.
                     alike = (node.name(), graph.output_shape(node)) in looks
                     rating = node in frontier, feeds and alike, feeds and node in order, alike, order.get(node, -1)
-                    rated.append((rating, trail.path(), _is_masked(trail), line))
+                    rated.append((rating, search.path(trail), _is_masked(trail), line))
             held.clear()
         rating, path, masked, line = max(rated, key=lambda each: each[0], default=(_UNRATED, None, False, None))
         form: graph_reused.Form = "carried"

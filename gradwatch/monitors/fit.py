@@ -45,7 +45,7 @@ class Fit:
                     walk = graph.walk([node for node, _ in place.graph_tensors[:8]], most=10_000)
                     if any(shapes.pinned_shape(node) is not None for node in walk.accumulators):
                         holder = max(place.lineage(), key=lambda outer: outer.longest) if place.wild else place
-                        self._pinning.append(holder.spellable().trail.path())
+                        self._pinning.append(search.path(holder.spellable().trail))
 
     def before_backward(self, walk: Walk, parameters: Mapping[str, Tensor], accumulates: bool) -> None:
         names = {id(tensor): name for name, tensor in parameters.items()}

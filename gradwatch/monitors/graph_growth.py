@@ -51,7 +51,7 @@ class GraphGrowth:
             for place in graph_holders.graph_places(search)[:_MOST_CANDIDATES]:
                 for node, trail in place.graph_tensors[-8:]:
                     line = self._searcher.statement(search, trail)
-                    path = trail.path()
+                    path = search.path(trail)
                     if line and len(line.target) == 1 and line.target[0] in search.aliases.get(id(trail.value), ()):
                         path = line.target[0]
                     feeds = line is not None and line.effect in ("accumulates", "stores")

@@ -178,20 +178,20 @@ class GraphLeaks:
                 upstream = [each for each in adders or holders if each is not holder and each.roots != holder.roots]
                 if self._growth.growing or any(not each.roots.isdisjoint(holder.nodes) for each in upstream):
                     continue
-            if holder.trail.path() not in self._growth.carriers:
-                cause = "gradient" if _is_gradient(holder) else line or holder.trail.path()
+            if search.path(holder.trail) not in self._growth.carriers:
+                cause = "gradient" if _is_gradient(holder) else line or search.path(holder.trail)
                 groups.setdefault(cause, []).append((holder, line))
-        return [self._leak([holder for holder, _ in group], group[0][1], here) for group in groups.values()]
+        return [self._leak(search, [holder for holder, _ in group], group[0][1], here) for group in groups.values()]
 
-    def _leak(self, holders: list[GraphHolder], line: Statement | None, here: Site | None) -> Leak:
-        holders = sorted(holders, key=lambda holder: holder.trail.path())
+    def _leak(self, search: Search, holders: list[GraphHolder], line: Statement | None, here: Site | None) -> Leak:
+        holders = sorted(holders, key=lambda holder: search.path(holder.trail))
         first, subjects = holders[0], self._subjects
         graphs = first.graphs(self._graphs.retained)
         walked = max(sum(mark.weight for mark in first.marks), 1)
         live = storage_keys([*subjects.parameters().values(), *subjects.buffers().values()])
         tensors, sizes, dead = first.size(subjects.parameter_ids, live)
         holding = Holding(
-            first.trail.path(),
+            search.path(first.trail),
             graphs,
             round(tensors * graphs / walked),
             tuple((device, round(amount * graphs / walked)) for device, amount in sorted(sizes.items())),
@@ -203,12 +203,12 @@ class GraphLeaks:
         deeper = first.example is not None and len(first.example.steps()) > len(first.trail.steps()) + 1
         return Leak(
             holding,
-            tuple(holder.trail.path() for holder in holders),
+            tuple(dict.fromkeys(search.path(holder.trail) for holder in holders)),
             "gradient" if _is_gradient(first) else form,
             validation=2 * sum(mark.weight for mark in first.marks if mark.validation) > walked,
             nodes_per_graph=len(first.nodes) / walked,
             dead_parameters=dead,
-            example=first.example.path() if first.example and deeper else None,
+            example=search.path(first.example) if first.example and deeper else None,
             inner_variable=first.trail.inner_variable(),
             cap=first.cap,
             added=next(iter(added)) if len(added) == 1 else None,

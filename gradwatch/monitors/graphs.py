@@ -13,12 +13,12 @@ from gradwatch.monitors.lane import Lane, Walked
 from gradwatch.probes import graph
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.marks import Mark, Marks, graph_outputs
-from gradwatch.probes.tensors import Node, Tally, storage_keys
+from gradwatch.probes.tensors import Node, Tally, node_of, storage_keys
 
 # A graph made in training mode may be waiting for its backward. It gets this many steps.
 _GRACE_STEPS = 32
 _SHORT_RUN = 4
-# Of those before one backward, which may form one chain: see `probes.depth`.
+# Of those before one backward.
 _FORWARDS_MARKED = 1024
 # Healthy loops keep the last loss, and perhaps the best.
 HEALTHY_GRAPHS = 2
@@ -64,7 +64,7 @@ class Graphs:
         lane.forwards += 1
         if mark.weight and (new_validation_batch or lane.forwards <= _FORWARDS_MARKED):
             for tensor in tensors:
-                self.marks.put(tensor.grad_fn, mark)
+                self.marks.put(node_of(tensor), mark)
         return tensors if new_validation_batch else []
 
     def before_backward(self, lane: Lane, roots: Sequence[Any], keeps_graph: bool) -> list[Node]:

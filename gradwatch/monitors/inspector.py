@@ -29,7 +29,7 @@ from gradwatch.monitors.side_graphs import SideGraphs
 from gradwatch.monitors.sparsity import Sparsity
 from gradwatch.monitors.strays import Strays
 from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import depth, frames, graph, private, traps
+from gradwatch.probes import frames, graph, private, traps
 from gradwatch.probes.tensors import Node, collector_paused
 from gradwatch.records import DeviceMemory, Finding, Holding
 from gradwatch.sampling import Sampler
@@ -108,7 +108,7 @@ class Inspector:
                 return
             if not walk.complete:
                 self._guard.say_once(
-                    "long graph", f"a graph is too long to walk whole (the limit is {depth.MOST_NODES:,} nodes)"
+                    "long graph", f"a graph is too long to walk whole (the limit is {graph.MOST_NODES:,} nodes)"
                 )
             self._run("graph growth", self.growth.after_walk, walk)
             self._run("graph leaks", self.leaks.after_walk, walk.nodes)

@@ -107,7 +107,7 @@ class Layers:
             shape = shape_of(tensor) or ()
             edit = self.suspects.get(name)
             # What torch's pruning hook computes from `weight_orig` follows by itself.
-            derived = tensor.grad_fn is not None
+            derived = not tensor.is_leaf
             for dim, size in enumerate(() if derived else shape):
                 if size in sizes and (edit is None or (edit.old_shape or ())[dim : dim + 1] == (size,)):
                     yield Leftover(name, shape, size, sizes[size])

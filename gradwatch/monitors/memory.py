@@ -14,6 +14,7 @@ import torch
 
 from gradwatch.detectors import out_of_memory
 from gradwatch.detectors.out_of_memory import Failure, Scene
+from gradwatch.interrupts import pass_on
 from gradwatch.monitors.context import Context
 from gradwatch.monitors.outlook import DeviceOutlook, Holders, HostOutlook
 from gradwatch.probes import breakdown, cuda, frames, oom
@@ -192,6 +193,7 @@ class MemoryMonitor:
         try:
             oom.save_snapshot(path)
         except OSError as error:
+            pass_on(error)
             return f"snapshot: not saved to {path} ({error.strerror})"
         return f"snapshot: {path}, which opens at https://pytorch.org/memory_viz"
 

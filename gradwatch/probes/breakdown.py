@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradwatch.interrupts import pass_on
 from gradwatch.records import MemoryCategory, MemoryUse
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -71,7 +72,8 @@ def _total(tensors: Iterable[torch.Tensor | None], seen: set[tuple[torch.device,
         for part in (tensor,) if type(tensor) in _PLAIN and tensor.layout is torch.strided else _dense_parts(tensor):
             try:
                 address, amount = part.data_ptr(), part.nbytes
-            except RuntimeError:
+            except RuntimeError as error:
+                pass_on(error)
                 continue  # An opaque layout, or a tensor inside a torch.func transform.
             device = part.device
             # Meta tensors, lazy parameters and the shards that FSDP has freed have no address.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from gradwatch.interrupts import pass_on
 from gradwatch.records import DeviceMemory
 
 _STEPS_BETWEEN_SURVEYS = 16
@@ -120,7 +121,8 @@ def _pinned_bytes() -> int | None:
 def _stat(stats: Mapping[str, Any], family: str, which: str = "current") -> int | None:
     try:
         value: int = stats[family]["all"][which]
-    except KeyError:
+    except KeyError as error:
+        pass_on(error)
         return None
     return value
 

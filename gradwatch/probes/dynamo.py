@@ -59,3 +59,13 @@ def opaque(function: F) -> F:
             _set_eval_frame(callback)
 
     return uncompiled  # type: ignore[return-value]
+
+
+def wrapper(function: F) -> F:
+    """A `shell` that stands between the user's code and torch's, and does not count towards a warning's stacklevel.
+
+    Python passes over the frames of its import machinery there, which it knows by these two words in the file's name.
+    """
+    code = function.__code__
+    function.__code__ = code.replace(co_filename=f"{code.co_filename} (skipped like importlib._bootstrap)")
+    return shell(function)

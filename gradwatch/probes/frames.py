@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import linecache
 import os
 import sys
 import sysconfig
+import tokenize
 import traceback
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any, Literal
+from types import CodeType, FrameType
+from typing import Literal
 
 import torch
 
+from gradwatch.interrupts import pass_on, tolerating
+from gradwatch.probes.variables import variables
 from gradwatch.records import Site
 
 Origin = Literal["user", "library", "plumbing"]
@@ -85,29 +87,27 @@ def site_at(position: Position | None) -> Site | None:
 
 
 def site(file: str, line: int, function: str) -> Site:
-    return Site(_shorten(file), line, function, linecache.getline(file, line).strip()[:200])
+    return Site(_shorten(file), line, function, "".join(source_lines(file)[line - 1 : line]).strip()[:200])
+
+
+def source_lines(file: str) -> list[str]:
+    """Notebooks put their cells in linecache. For a real file it would swallow a signal handler's TimeoutError."""
+    return linecache.getlines(file) if file in linecache.cache else _read_lines(file)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_lines(file: str) -> list[str]:
+    with tolerating(OSError, SyntaxError, ValueError), tokenize.open(file) as source:
+        return source.readlines()
+    return []
 
 
 def _shorten(file: str) -> str:
     try:
         return file.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
-    except OSError:  # the working directory was deleted
+    except OSError as error:  # the working directory was deleted
+        pass_on(error)
         return file
-
-
-def variables(frame: FrameType) -> dict[str, Any]:
-    """A copy of a frame's variables."""
-    view = frame.f_locals
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return dict(view) if type(view) is dict else {}
-    copy = dict(view)
-    # Before Python 3.13 that read left a snapshot on the frame, which would keep the user's tensors alive. Leave it
-    # only where someone else uses it: the user, through locals(), or a debugger, which writes it back.
-    if type(view) is dict and sys.getrefcount(view) <= 3 and type(frame.f_trace) not in (FunctionType, MethodType):
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            view.pop(name, None)
-    return copy
 
 
 def selves(frames: Iterable[FrameType]) -> Iterator[torch.nn.Module]:

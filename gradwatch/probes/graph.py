@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradwatch.probes import depth
+from gradwatch.interrupts import pass_on
+from gradwatch.probes.fuses import SHARE, chance, fuse
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.private import find, missing
 from gradwatch.probes.tensors import Node, is_exactly, is_tensor, node_of
@@ -18,6 +19,7 @@ from gradwatch.records import Shape
 
 ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
 READS_SAVED = not missing("saved_tensors")
+MOST_NODES = 24_000
 _SAVED = "_raw_saved_"
 _saved_names: dict[type, tuple[str, ...]] = {}
 
@@ -43,20 +45,18 @@ class Walk:
 
 def root_nodes(roots: Iterable[Any]) -> list[Node]:
     """A root is a tensor or a GradientEdge. AccumulateGrad is shared between steps, and never counts as one."""
-    nodes = [root.grad_fn if is_tensor(root) else getattr(root, "node", None) for root in roots]
+    nodes = [node_of(root) if is_tensor(root) else getattr(root, "node", None) for root in roots]
     return [node for node in nodes if node is not None and type(node) is not ACCUMULATE_GRAD]
 
 
-def walk(roots: Iterable[Node], most: int = depth.MOST_NODES, deadline: float | None = None) -> Walk:
+def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None = None) -> Walk:
     """Stops past `most` nodes, or at a deadline on `time.thread_time()`."""
-    most = min(most, depth.allowance())
     nodes = list(dict.fromkeys(roots))
     seen = set(nodes)
     accumulators: list[Node] = []
     leaf_edges: list[tuple[Node, Node]] = []
     for index, node in enumerate(nodes):
         if index >= most or (deadline and not index & 1023 and index and time.thread_time() > deadline):
-            depth.charge([node for node in nodes[:index] if type(node) is not ACCUMULATE_GRAD])
             return Walk(nodes[:index], accumulators, leaf_edges, complete=False)
         for child, _ in node.next_functions:
             if child is None:
@@ -69,6 +69,8 @@ def walk(roots: Iterable[Node], most: int = depth.MOST_NODES, deadline: float | 
                 nodes.append(child)
                 if is_leaf:
                     accumulators.append(child)
+                elif chance() < SHARE:
+                    fuse(child)
     return Walk(nodes, accumulators, leaf_edges, complete=True)
 
 
@@ -93,7 +95,8 @@ def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
     for name in names:
         try:
             slots = getattr(node, name)
-        except RuntimeError:  # a freed list of tensors
+        except RuntimeError as error:  # a freed list of tensors
+            pass_on(error)
             continue
         for slot in slots if type(slots) is tuple else (slots,):
             if slot is not None:
@@ -120,6 +123,7 @@ def unpack_errors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor | None, 
             try:
                 getattr(node, "saved_tensors" if custom else f"_saved_{name}")
             except RuntimeError as error:
+                pass_on(error)
                 yield node, slots[name].data if name in slots else None, str(error)
 
 
@@ -143,5 +147,6 @@ def output_shape(node: Node) -> Shape | None:
     """The shape that autograd expects of the gradient for a node's first output."""
     try:
         return tuple(node._input_metadata[0].shape)
-    except (AttributeError, IndexError, RuntimeError):
+    except (AttributeError, IndexError, RuntimeError) as error:
+        pass_on(error)
         return None

@@ -16,8 +16,10 @@ from typing import Any, Literal
 
 import torch
 
+from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames
 from gradwatch.probes.tensors import is_exactly
+from gradwatch.probes.variables import variables
 from gradwatch.records import Site
 
 # How a child is reached: `.key`, `[key]`, as a closure's or a generator's variable, or by no spelling at all.
@@ -111,14 +113,16 @@ def attributes(value: Any, layout: Layout) -> Iterator[tuple[str, Any]]:
     if layout.dictionary is not None:
         try:
             names = layout.dictionary.__get__(value)
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError) as error:
+            pass_on(error)
             names = None
         if issubclass(type(names), dict):
             yield from list(islice(dict.items(names), 2048))
     for name, member in layout.slots:
         try:
             yield name, member.__get__(value)
-        except AttributeError:  # an empty slot
+        except AttributeError as error:  # an empty slot
+            pass_on(error)
             continue
 
 
@@ -179,24 +183,9 @@ def special_edges(value: Any) -> list[Edge] | None:
     if kind is types.MethodType:
         return [("attribute", "__self__", value.__self__), ("attribute", "__func__", value.__func__)]
     if kind is types.GeneratorType and value.gi_frame is not None and not value.gi_running:
-        return [("local", name, held) for name, held in frames.variables(value.gi_frame).items()]
+        return [("local", name, held) for name, held in variables(value.gi_frame).items()]
     if kind is threading.local:  # a subclass would run its __init__ on a new thread
         return [("attribute", name, held) for name, held in list(value.__dict__.items()) if type(name) is str]
     if kind is ContextVar:
         return [("hidden", None, value.get(None))]
     return None
-
-
-def spell(via: Via, key: Any) -> str:
-    if via == "root":
-        return str(key)
-    if via == "attribute":
-        return f"[{key}]" if key.isdigit() else f".{key}" if key.isidentifier() else f"[{key!r}]"
-    if via == "cell":
-        return f".__closure__[{key[0]}].cell_contents"
-    if via == "local":
-        return f".gi_frame.f_locals[{key!r}]"
-    # Other keys are data, which stays private, or have a __repr__ of the user's.
-    if type(key) is str and len(key) <= 60 and key.isprintable():
-        return f'["{key}"]' if '"' not in key and "\\" not in key else f"[{key!r}]"
-    return f"[{key}]" if type(key) is int else "[...]"

@@ -21,7 +21,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 
 from gradwatch.probes import private
-from gradwatch.probes.dynamo import opaque, restore_frame, shell, skip_frame
+from gradwatch.probes.dynamo import opaque, restore_frame, shell, skip_frame, wrapper
 
 _SLOT = "_compiled_call_impl"
 
@@ -174,7 +174,7 @@ def _observer_of(module: nn.Module) -> tuple[Observer | None, nn.Module]:
     return watcher_of(module), module
 
 
-@shell
+@wrapper
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     call = module.__dict__.get(_SLOT)
     if call is None:
@@ -215,7 +215,7 @@ def _backward_observers() -> tuple[Observer, ...]:
 
 def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
-    @shell
+    @wrapper
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return run(roots, *args, **kwargs)

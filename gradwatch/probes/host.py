@@ -7,7 +7,6 @@ would otherwise look like a leak for a whole epoch.
 from __future__ import annotations
 
 import gc
-import linecache
 import os
 import re
 import sys
@@ -15,7 +14,11 @@ import threading
 import time
 from collections.abc import Sequence
 
+import psutil
+
 from gradwatch.guard import Guard
+from gradwatch.interrupts import pass_on
+from gradwatch.probes import frames
 from gradwatch.probes.limits import Limit, Limits
 from gradwatch.records import HostMemory, Site
 
@@ -111,13 +114,12 @@ def _overlap(pid: int) -> int | None:
 
 def _not_private(pids: Sequence[int]) -> dict[int, int]:
     """Where there are no proportional shares, a worker adds only the pages that are its alone."""
-    import psutil
-
     shared = {}
     for pid in pids:
         try:
             private = psutil.Process(pid).memory_full_info().uss
-        except (psutil.Error, OSError):
+        except (psutil.Error, OSError) as error:
+            pass_on(error)
             continue
         if sizes := _resident(pid):
             shared[pid] = max(0, sizes[0] - private)
@@ -130,11 +132,10 @@ def _resident(pid: int) -> tuple[int, int, int] | None:
     status = _figures(f"/proc/{pid}/status", _STATUS)
     if len(status) == 4:
         return status[b"RssAnon"] + status[b"RssShmem"], status[b"VmRSS"], status[b"VmHWM"]
-    import psutil
-
     try:
         resident = psutil.Process(pid).memory_info().rss
-    except (psutil.Error, OSError):
+    except (psutil.Error, OSError) as error:
+        pass_on(error)
         return None
     return resident, resident, 0
 
@@ -143,7 +144,8 @@ def _figures(path: str, pattern: re.Pattern[bytes]) -> dict[bytes, int]:
     try:
         with open(path, "rb", buffering=0) as file:
             return {name: int(kibibytes) * 1024 for name, kibibytes in pattern.findall(file.read())}
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return {}
 
 
@@ -167,6 +169,5 @@ def loader_datasets() -> list[tuple[str, Site | None]]:
             code = getattr(method, "__code__", None)
             found[type(dataset).__name__] = None
             if code and "site-packages" not in code.co_filename:
-                source = linecache.getline(code.co_filename, code.co_firstlineno).strip()
-                found[type(dataset).__name__] = Site(code.co_filename, code.co_firstlineno, code.co_name, source)
+                found[type(dataset).__name__] = frames.site(code.co_filename, code.co_firstlineno, code.co_name)
     return list(found.items())

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import psutil
+
+from gradwatch.interrupts import pass_on
+
 # For each cgroup version: the limit, the usage, and the parts of it that the kernel drops before it kills.
 _FILES = {
     "cgroup2": ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
@@ -29,8 +33,6 @@ class Limits:
 
     def tightest(self, used: int) -> Limit:
         """The limit with the least room left, for a job that itself takes `used` bytes."""
-        import psutil
-
         machine = psutil.virtual_memory()
         limits = [Limit("stated", self._stated, 0)] if self._stated else []
         for version, folder in self._groups:
@@ -72,5 +74,6 @@ def _memory_groups(proc: Path) -> Iterator[tuple[str, Path]]:
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return ""

@@ -6,6 +6,8 @@ import ctypes
 import functools
 from typing import Any
 
+from gradwatch.interrupts import pass_on
+
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -17,7 +19,8 @@ class _Info(ctypes.Structure):
 def _mallinfo() -> Any:
     try:
         function = ctypes.PyDLL(None).mallinfo2
-    except (AttributeError, OSError, TypeError):  # not glibc 2.33 or later
+    except (AttributeError, OSError, TypeError) as error:  # not glibc 2.33 or later
+        pass_on(error)
         return None
     function.restype = _Info
     return function

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradwatch.interrupts import pass_on
 from gradwatch.probes.tensors import Node, is_tensor
 
 # Past this many live marks only some graphs are marked, each standing for several, so that memory stays flat.
@@ -104,7 +105,8 @@ def graph_outputs(output: Any, depth: int = 3) -> list[Tensor]:
     else:  # a dataclass or a distribution
         try:
             parts = iter(object.__getattribute__(output, "__dict__").values())
-        except AttributeError:
+        except AttributeError as error:
+            pass_on(error)
             return []
     return [found for part in itertools.islice(parts, _OUTPUTS_MARKED) for found in graph_outputs(part, depth - 1)]
 
@@ -112,5 +114,6 @@ def graph_outputs(output: Any, depth: int = 3) -> list[Tensor]:
 def _is_leaf(tensor: Tensor) -> bool:
     try:
         return tensor.is_leaf
-    except RuntimeError:  # a view that was modified in place: torch raises only if it is used
+    except RuntimeError as error:  # a view that was modified in place: torch raises only if it is used
+        pass_on(error)
         return True

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradwatch.interrupts import pass_on
 from gradwatch.probes.tensors import is_distributed, is_tensor, read_shape, shape_of
 from gradwatch.records import Shape, ShapeChange
 
@@ -113,7 +114,8 @@ class ModelView:
         """Runs twice a step, so it stays in C: `get_referents` lists the values of many dicts in one call."""
         try:
             contents = self._contents()
-        except AttributeError:  # a module has died
+        except AttributeError as error:  # a module has died
+            pass_on(error)
             return False
         if list(map(id, contents)) != self._ids:
             return False

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
-from gradwatch.probes import heap
 from gradwatch.probes.heap import Via
 from gradwatch.probes.tensors import Node
 
@@ -31,9 +30,6 @@ class Trail(NamedTuple):
                 steps.clear()
             step = step.parent
         return steps[::-1]
-
-    def path(self) -> str:
-        return "".join(heap.spell(step.via, step.key) for step in self.steps())
 
     def names(self) -> list[str]:
         """The words by which source code would refer to the object, outermost first."""

@@ -21,7 +21,9 @@ from gradwatch.probes import frames, heap
 from gradwatch.probes.heap import Layout, Via
 from gradwatch.probes.models import named_modules
 from gradwatch.probes.places import Place, Trail
+from gradwatch.probes.spelling import Speller
 from gradwatch.probes.tensors import is_exactly, node_of, read_grad, storage_of
+from gradwatch.probes.variables import variables
 
 _SCALARS = frozenset(map(id, (type(None), bool, int, float, complex, types.CodeType, types.BuiltinFunctionType)))
 _STRINGS = frozenset(map(id, (str, bytes, bytearray)))
@@ -62,6 +64,7 @@ class Search:
         # False once the user's own objects could not all be seen in time.
         self.complete = True
         self.stack = stack
+        self.path = Speller(stack, models).path
         self.on_tensor: Callable[[Tensor, Trail], None] | None = None
         self._models = models
         self._layers = {id(layer) for model in models for _, layer in named_modules(model)}.difference(map(id, models))
@@ -79,7 +82,7 @@ class Search:
         own = [frame for frame in reversed(self.stack) if frames.origin(frame.f_code.co_filename) == "user"]
         for frame in own:
             if self._alone or frame.f_code.co_name != "<module>":
-                self._add_namespace(frames.variables(frame), frame.f_code)
+                self._add_namespace(variables(frame), frame.f_code)
         if self._alone:
             for names in {id(frame.f_globals): frame.f_globals for frame in own}.values():
                 self._seen.add(id(names))
@@ -97,7 +100,7 @@ class Search:
         self._seconds_left = max(self._seconds_left, 0) + seconds / 2
         for frame in reversed(self.stack):
             if frames.origin(frame.f_code.co_filename) == "library":
-                self._add_namespace(frames.variables(frame), frame.f_code)
+                self._add_namespace(variables(frame), frame.f_code)
         if not self._drain():
             self._queue.clear()
         self._seconds_left = max(self._seconds_left, 0) + seconds / 2
@@ -111,6 +114,7 @@ class Search:
             place.children.clear()
         self.places, self.optimizers, self.on_tensor, self._models = [], [], None, ()
         self._queue.clear()
+        del self.path
 
     def _add_modules(self, wanted: Callable[[str], bool], turn: int = 0) -> None:
         if not self._alone:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal
 
+from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames, heap
 from gradwatch.probes.places import Trail
 from gradwatch.records import Site
@@ -71,7 +71,7 @@ def statements(files: Sequence[str], mentioning: Sequence[str] = ("",)) -> Itera
     """Parsing is slow, so only files that mention one of the words are read, and only so many lines of them."""
     budget = _MOST_LINES
     for file in files:
-        lines = linecache.getlines(file)
+        lines = frames.source_lines(file)
         text = "".join(lines)
         if len(lines) <= budget and any(word in text for word in mentioning):
             budget -= len(lines)
@@ -154,7 +154,12 @@ def _parse(file: str, text: str) -> tuple[Statement, ...]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):  # a notebook's magics, or a file edited since it was loaded
+    except (
+        SyntaxError,
+        ValueError,
+        RecursionError,
+    ) as error:  # a notebook's magics, or an edited file
+        pass_on(error)
         return ()
     found = []
     pending: list[tuple[ast.AST, str, int]] = [(tree, "<module>", 0)]

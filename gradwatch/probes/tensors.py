@@ -11,9 +11,10 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
+from gradwatch.interrupts import pass_on
+from gradwatch.probes.fuses import SHARE, chance, fuse
 from gradwatch.probes.private import find
 from gradwatch.records import Shape
 
@@ -51,14 +52,18 @@ def shape_of(tensor: Tensor) -> Shape | None:
 def version_of(tensor: Tensor) -> int:
     try:
         return int(_read_version(tensor))
-    except RuntimeError:  # an inference tensor
+    except RuntimeError as error:  # an inference tensor
+        pass_on(error)
         return 0
 
 
 def node_of(tensor: Tensor) -> Node | None:
     """`grad_fn`. Reading that of a view whose base was written to would rebuild it, so the base's stands in."""
     base = _read_base(tensor)
-    return _read_node(base if base is not None and version_of(tensor) else tensor)
+    node = _read_node(base if base is not None and version_of(tensor) else tensor)
+    if chance() < SHARE:
+        fuse(node)
+    return node
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -66,7 +71,8 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     try:
         storage: torch.UntypedStorage = _BASE.untyped_storage(tensor)
         return storage if storage.data_ptr() else None
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError) as error:
+        pass_on(error)
         return None
 
 
@@ -74,27 +80,13 @@ def storage_keys(tensors: Iterable[Tensor]) -> set[int]:
     return {storage._cdata for storage in map(storage_of, tensors) if storage is not None}
 
 
-def witness(tensor: Tensor) -> StorageWeakRef | None:
-    """Equal for tensors on the same memory. An id can come back, and a weakref would break `swap_tensors`."""
-    storage = storage_of(tensor)
-    return None if storage is None else StorageWeakRef(storage)
+def witness(payload: Any) -> weakref.ref[Any] | None:
+    """Equal for tensors on the same memory, and dead once that memory, or an array, is freed.
 
-
-class Witness:
-    """Tells whether a tensor's memory, or an array, has been freed."""
-
-    def __init__(self, reference: StorageWeakRef | weakref.ref[Any]) -> None:
-        self._reference = reference
-
-    def gone(self) -> bool:
-        return bool(
-            self._reference.expired() if isinstance(self._reference, StorageWeakRef) else self._reference() is None
-        )
-
-
-def watch_payload(payload: Any) -> Witness | None:
-    reference = None if payload is None else witness(payload) if is_tensor(payload) else weakref.ref(payload)
-    return None if reference is None else Witness(reference)
+    An id can come back, and a weakref to the tensor itself would break `swap_tensors`.
+    """
+    memory = storage_of(payload) if is_tensor(payload) else payload
+    return None if memory is None else weakref.ref(memory)
 
 
 def tensors_in(optimizer: Optimizer) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from gradwatch.probes.dynamo import opaque, shell
+from gradwatch.probes.dynamo import opaque, wrapper
 from gradwatch.probes.hooks import STEP_WRAPPER
 
 Release = Callable[[], None]
@@ -24,12 +24,12 @@ def trap_step_error(optimizer: Optimizer, on_error: Callable[[Exception], None])
     No hook runs when a step raises. Torch's wrapper reads the real step from a closure cell only after its
     pre-step hooks, so for one call that cell holds a stand-in.
     """
-    wrapper: Any = type(optimizer).step
-    while wrapper is not None and getattr(wrapper, "__code__", None) is not STEP_WRAPPER:
-        wrapper = getattr(wrapper, "__wrapped__", None)
-    if wrapper is None or "func" not in wrapper.__code__.co_freevars:
+    hooked: Any = type(optimizer).step
+    while hooked is not None and getattr(hooked, "__code__", None) is not STEP_WRAPPER:
+        hooked = getattr(hooked, "__wrapped__", None)
+    if hooked is None or "func" not in hooked.__code__.co_freevars:
         return None
-    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("func")]
+    cell = hooked.__closure__[hooked.__code__.co_freevars.index("func")]
     step, thread = cell.cell_contents, threading.get_ident()
 
     @opaque
@@ -37,7 +37,7 @@ def trap_step_error(optimizer: Optimizer, on_error: Callable[[Exception], None])
         if cell.cell_contents is stand_in:
             cell.cell_contents = step
 
-    @shell
+    @wrapper
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
             return step(*args, **kwargs)
@@ -61,7 +61,7 @@ def trap_new_parameters(on_new: Callable[[nn.Parameter, FrameType], None]) -> Re
     def report(parameter: nn.Parameter, frame: FrameType) -> None:
         on_new(parameter, frame)
 
-    @shell
+    @wrapper
     def new(cls: type[nn.Parameter], *args: Any, **kwargs: Any) -> nn.Parameter:
         parameter: nn.Parameter = make(cls, *args, **kwargs)
         if not is_compiling() and threading.get_ident() == thread:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import json
 import os
@@ -16,11 +15,6 @@ from gradwatch.report.logformat import FORMAT, VERSION, decode
 from gradwatch.report.recording import Recording
 from gradwatch.wording import count
 
-_SIGNATURES = {
-    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
-    b"PK\x03\x04": "it is a zip archive, such as a torch checkpoint",
-    b"<": "it is HTML or XML",
-}
 # A header is short. Reading no further keeps a checkpoint given by mistake out of memory.
 _HEADER_BYTES = 2**16
 _WHY_NONE = "A healthy run leaves a log only if it is given --log-dir or log_dir"
@@ -75,7 +69,8 @@ def read_log(path: Path, problems: list[str]) -> Recording:
     try:
         with path.open("rb") as file:
             start = file.read(_HEADER_BYTES)
-            encoding = _encoding(start)
+            # PowerShell's `>` writes UTF-16.
+            encoding = json.detect_encoding(start)
             header = _header(path, start, encoding)
             text = (start + file.read()).decode(encoding, errors="replace")
     except OSError as error:
@@ -107,11 +102,6 @@ def read_log(path: Path, problems: list[str]) -> Recording:
     return history.recording(path)
 
 
-def _encoding(start: bytes) -> str:
-    # PowerShell's `>` writes UTF-16.
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
 def _split(text: str) -> list[str]:
     """Not `splitlines`, which also splits at characters that JSON allows inside strings."""
     return [line.strip(" \t\0\x1a\ufeff") for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
@@ -132,10 +122,10 @@ def _header(path: Path, start: bytes, encoding: str) -> dict[str, Any]:
         raise LogError(f"{path} is empty")
     header = _parse(first)
     if header is None or header.get("format") != FORMAT:
-        cause = next((cause for magic, cause in _SIGNATURES.items() if start.startswith(magic)), None)
-        if cause is None and f'"{FORMAT}"' in text:
+        cause = "it does not start with a gradwatch header"
+        if f'"{FORMAT}"' in text:
             cause = "its first line is not the whole header; a log has one JSON object on each line, the header first"
-        raise LogError(f"{path} is not a gradwatch run log: {cause or 'it does not start with a gradwatch header'}")
+        raise LogError(f"{path} is not a gradwatch run log: {cause}")
     version = header.get("version")
     if isinstance(version, (int, float)) and version > VERSION:
         raise LogError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from gradwatch.records import SEVERITIES, Finding, Shape, Status
 from gradwatch.report.logformat import encode
 from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, rank_list
 from gradwatch.report.recording import Recording
-from gradwatch.wording import count, size
+from gradwatch.wording import count, printable, size
 
 _CHANGES_SHOWN = 10
 _STATES = {"running": "still running or killed", "finished": "finished", "failed": "failed"}
@@ -64,14 +63,14 @@ def as_text(recordings: Sequence[Recording]) -> str:
     lines += [f"  note: {note}" for note in caveats(statuses)]
     for item in findings:
         if item.finding.resolved_step is None:
-            lines += ["", str(item.finding), *([f"  on {rank_list(item.ranks)}"] if several else [])]
+            lines += ["", *str(item.finding).split("\n"), *([f"  on {rank_list(item.ranks)}"] if several else [])]
     if resolved := [item for item in findings if item.finding.resolved_step is not None]:
         lines += ["", "resolved:", *(f"  {_brief(item, several)}" for item in resolved)]
     if changes := merge_changes(recordings):
         earlier = len(changes) - _CHANGES_SHOWN
         lines += ["", "shape changes:" if earlier <= 0 else f"shape changes (after {earlier} earlier ones):"]
         lines += [f"  {_change_line(item, several)}" for item in changes[-_CHANGES_SHOWN:]]
-    return _printable("\n".join(lines))
+    return "\n".join(map(printable, lines))
 
 
 def in_brief(statuses: Sequence[Status]) -> str:
@@ -88,7 +87,7 @@ def in_brief(statuses: Sequence[Status]) -> str:
     lines = [f"{who}: {steps}, {verdict([item.finding for item in findings])}"]
     lines += [f"  {_brief(item, several)}" for item in findings if item.finding.severity != "info"]
     lines += [f"  note: {note}" for note in _blind_spots(statuses)]
-    return _printable("\n".join(lines))
+    return "\n".join(map(printable, lines))
 
 
 def verdict(findings: Sequence[Finding]) -> str:
@@ -155,8 +154,3 @@ def _change_line(item: MergedChange, several: bool) -> str:
 
 def _shape(shape: Shape | None) -> str:
     return "none" if shape is None else str(shape)
-
-
-def _printable(text: str) -> str:
-    """A log may come from someone else, and must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

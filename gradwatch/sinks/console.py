@@ -1,10 +1,10 @@
-"""Findings on the `gradwatch` logger, which Python prints to stderr unless logging is set up otherwise."""
+"""Findings as messages."""
 
 from __future__ import annotations
 
 import logging
 
-from gradwatch.guard import log
+from gradwatch import messages
 from gradwatch.records import Finding
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "critical": logging.ERROR}
@@ -12,6 +12,8 @@ _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "critical": logging
 
 def say(finding: Finding, loud: bool) -> None:
     if loud:
-        log.log(_LEVELS[finding.severity], "%s", finding)
+        messages.say(str(finding), _LEVELS[finding.severity])
     elif finding.resolved_step is not None:
-        log.info("gradwatch resolved[%s] step %d: %s", finding.kind, finding.resolved_step, finding.subject)
+        messages.say(
+            f"gradwatch resolved[{finding.kind}] step {finding.resolved_step}: {finding.subject}", logging.INFO
+        )

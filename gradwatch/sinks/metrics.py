@@ -12,6 +12,7 @@ from prometheus_client.core import CollectorRegistry, Metric
 
 from gradwatch.detectors import RULES
 from gradwatch.records import RunState, Status
+from gradwatch.wording import printable
 
 # Fixed, because newer clients default to a version that Prometheus 2 does not name.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -96,8 +97,7 @@ def render(statuses: Sequence[Status], *, reports_end: bool) -> bytes:
 
 
 def label_value(text: str) -> str:
-    """Bounded, and valid UTF-8: a file name that is not reaches Python with lone surrogates."""
-    text = text.encode(errors="replace").decode()
+    text = printable(text)
     half = _LONGEST_LABEL // 2
     # The end of a location is its line number, so the middle goes.
     return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 3]}...{text[-half:]}"

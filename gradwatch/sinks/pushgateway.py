@@ -74,7 +74,8 @@ class Pushgateway:
             except gateway.GatewayError as error:
                 self._complain(str(error))
             except Exception as error:
-                self._guard.failed("pushgateway", error)
+                if self._guard.failed("pushgateway", error):
+                    raise
             else:
                 if rank == 0 and time.monotonic() >= next_sweep:
                     # A gateway may take pushes and refuse the rest; then its keeper does the deleting.

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
+from gradwatch.interrupts import tolerating
 from gradwatch.records import Finding, Identity, ShapeChange, Source, Status, StepRecord, at_least
 from gradwatch.report.logformat import FORMAT, VERSION, encode, line
 
@@ -35,7 +36,7 @@ class RunLog:
         self._pid = os.getpid()
         self._folder = settings.log_dir or Path(DEFAULT_FOLDER)
         # Fixed now, because the script may change its working directory, or may have deleted it.
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             self._folder = self._folder.absolute()
         self._pending: deque[Finding] = deque(maxlen=1024)
         self._wake = threading.Event()
@@ -71,7 +72,7 @@ class RunLog:
     def _start(self) -> None:
         self._thread = threading.Thread(target=self._write_until_closed, name="gradwatch-runlog", daemon=True)
         # Python 3.12 starts no thread during exit; close() then does the writing.
-        with contextlib.suppress(RuntimeError):
+        with tolerating(RuntimeError):
             self._thread.start()
 
     def _write_until_closed(self) -> None:

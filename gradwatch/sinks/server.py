@@ -9,7 +9,6 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -17,6 +16,7 @@ from pathlib import Path
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.identity import local_rank
+from gradwatch.interrupts import pass_on
 from gradwatch.records import Finding, Source, Status
 from gradwatch.sinks.discovery import Announcement
 from gradwatch.sinks.forks import load
@@ -47,6 +47,7 @@ class Endpoint:
             try:
                 _shared = _shared or _Server(settings, settings.port, guard)
             except (OSError, TypeError) as error:
+                pass_on(error)
                 # bind() raises TypeError for a host name that cannot be encoded.
                 guard.say_once("server", f"cannot serve on {settings.host!r} ({error}); there is no /metrics or page")
                 return
@@ -134,6 +135,7 @@ class _Server:
         except OverflowError:
             problem = "is past 65535"
         except OSError as error:
+            pass_on(error)
             if not port or error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
             problem = "is taken" if error.errno == errno.EADDRINUSE else "is not permitted"
@@ -155,9 +157,8 @@ class _Server:
                 return self._scrape(request, sources)
             page = load("gradwatch.report.live").respond(request.path, sources)
         except Exception as error:
-            # The guard raises under GRADWATCH_RAISE_INTERNAL. On this thread, the 500 is what fails a test.
-            with suppress(Exception):
-                endpoints[0].guard.failed("server", error)
+            # Never raised on this thread: the 500 is what fails a test.
+            endpoints[0].guard.failed("server", error)
             return refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"internal error in gradwatch ({type(error).__name__})")
         return Response(HTTPStatus.OK, page[1], page[0]) if page else refusal(HTTPStatus.NOT_FOUND, "no such page")
 

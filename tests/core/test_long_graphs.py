@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 SETUP = """
 import torch, gradwatch
-from gradwatch.probes import depth, graph
+from gradwatch.probes import graph
 from tests.core.kit import loss_of, mlp
 model = mlp()
 cell = torch.nn.Tanh()
@@ -25,7 +25,6 @@ for _ in range(12):
     for _ in range(10_000):
         chain = -chain
     graph.walk([chain.grad_fn])
-assert depth.allowance() == 0
 """,
     "rollout": """
 for _ in range(60_000):
@@ -43,7 +42,7 @@ assert [finding.subject for finding in watch.findings] == ["chain"]
 
 @pytest.mark.parametrize("how", CHAINS)
 def test_a_long_chain_is_freed(how):
-    script = f"{SETUP}{CHAINS[how]}del chain\nassert depth.allowance() == depth.MOST_NODES"
+    script = f"{SETUP}{CHAINS[how]}del chain"
     prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})"
     done = subprocess.run([sys.executable, "-c", prelude + script], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

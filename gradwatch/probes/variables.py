@@ -1,0 +1,60 @@
+"""Reads a frame's variables and leaves no trace.
+
+Before Python 3.13, reading `frame.f_locals` copies every variable into the dict that the user's `locals()` returned,
+and keeps their values alive there. No API of 3.10 or 3.11 avoids that, so the values are read from the frame's memory,
+whose layout is final in those versions. A trial at import confirms it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import sys
+from types import CellType, FrameType
+from typing import Any
+
+from gradwatch.interrupts import pass_on
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+# In `_PyInterpreterFrame`, eight pointers and eight bytes of flags come before the variables.
+_HEADER = 8 * _WORD + 8
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:  # a module or a class body, whose variables are a real mapping
+        return dict(names) if type(names := frame.f_locals) is dict else {}
+    if not _READS_MEMORY:
+        return dict(frame.f_locals)
+    cells = (*code.co_cellvars, *code.co_freevars)
+    # From 3.11, an argument that is also a cell has one slot.
+    shared = code.co_varnames if sys.version_info >= (3, 11) else ()
+    slots = (*code.co_varnames, *(name for name in code.co_cellvars if name not in shared), *code.co_freevars)
+    found = {}
+    for index, name in enumerate(slots):
+        # One C call reads the slot and takes a reference, so no other thread can free the value in between.
+        slot = ctypes.py_object.from_address(_first_slot(frame) + index * _WORD)
+        try:
+            value = slot.value
+            found[name] = value.cell_contents if name in cells and type(value) is CellType else value
+        except ValueError as error:  # an unbound variable
+            pass_on(error)
+    return found
+
+
+def _first_slot(frame: FrameType) -> int:
+    if sys.version_info < (3, 11):
+        return id(frame) + FrameType.__basicsize__ - _WORD
+    return _address_at(id(frame) + object.__basicsize__ + _WORD) + _HEADER
+
+
+def _address_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def _has_known_layout(first: object, second: object) -> bool:
+    start = _first_slot(sys._getframe())
+    return (_address_at(start), _address_at(start + _WORD)) == (id(first), id(second))
+
+
+_READS_MEMORY = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and _has_known_layout([], [])
