@@ -49,7 +49,7 @@ def attach(
 
     if switched_on("GRADWATCH_DISABLE"):
         return Watch(None)
-    from gradwatch.start import start
+    from gradwatch.core.start import start
 
     settings = read_settings(
         run=run,

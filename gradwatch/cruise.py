@@ -15,16 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch.core.history import History, record_of
+from gradwatch.core.step_path import Observer
 from gradwatch.guard import Guard
-from gradwatch.history import History, record_of
 from gradwatch.monitors.inspector import Inspector
-from gradwatch.monitors.lane import Lane, alone
-from gradwatch.observer import Observer
 from gradwatch.probes import graph
 from gradwatch.probes.dynamo import opaque
 from gradwatch.probes.frames import user_position
 from gradwatch.probes.marks import graph_outputs
 from gradwatch.probes.tensors import Node, node_of, read_shape
+from gradwatch.tracking.step import Lane, alone
 
 _BETWEEN_STEPS, _IN_FORWARD, _AFTER_FORWARD, _AFTER_BACKWARD, _IN_STEP = range(5)
 _without_overrides = torch._C.DisableTorchFunction

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradwatch.config import Settings, read_settings
+from gradwatch.core.start import start
 from gradwatch.records import SEVERITIES, Severity, at_least
-from gradwatch.start import start
 from gradwatch.watch import Watch
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gradwatch.records import Finding, Repair, StepRecord
 
 if TYPE_CHECKING:
-    from gradwatch.agent import Agent
+    from gradwatch.core.agent import Agent
 
 
 class Watch:

@@ -23,7 +23,7 @@ def own_folder(tmp_path, monkeypatch):
 def no_watch_outlives_its_test():
     before = set(threading.enumerate())
     yield
-    if module := sys.modules.get("gradwatch.agent"):
+    if module := sys.modules.get("gradwatch.core.agent"):
         for agent in module.agents():
             agent.close()
     for thread in set(threading.enumerate()) - before:

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 from urllib.parse import urlsplit
 
-from gradwatch import assets
+from gradwatch.commands import assets
 
 TOKEN_VARIABLE = "GRAFANA_TOKEN"
 _FOLDER_UID = "gradwatch"

@@ -9,7 +9,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from gradwatch import assets
+from gradwatch.commands import assets
 from gradwatch.wording import agree, names
 
 

@@ -33,7 +33,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    from gradwatch import runner
+    from gradwatch.launch import runner
 
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:

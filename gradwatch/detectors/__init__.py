@@ -1,27 +1,21 @@
 """One module for each kind of finding: its text, its thresholds, and a check on plain data. None imports torch."""
 
-from gradwatch.detectors import (
-    fragmentation,
+from gradwatch.records import Rule
+from gradwatch.rules.desync import (
     grad_mismatch,
-    graph_growth,
-    graph_leak,
     graph_reused,
-    hook_leak,
-    host_leak,
     inplace_modified,
     layer_mismatch,
-    memory_exhaustion,
-    out_of_memory,
     pruned_regrowth,
     shared_parameter,
     stale_graph,
     stale_parameter,
     state_mismatch,
-    tensor_leak,
     unregistered_parameter,
     untracked_parameter,
 )
-from gradwatch.records import Rule
+from gradwatch.rules.leaks import graph_growth, graph_leak, hook_leak, host_leak, tensor_leak
+from gradwatch.rules.memory import fragmentation, memory_exhaustion, out_of_memory
 
 RULES: dict[str, Rule] = {
     rule.kind: rule

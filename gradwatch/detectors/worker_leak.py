@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradwatch.detectors.host_leak import RULE
-from gradwatch.detectors.trend import Rise
 from gradwatch.records import Finding, Site
+from gradwatch.rules.leaks.host_leak import RULE
+from gradwatch.tracking.trend import Rise
 from gradwatch.wording import count, names, size
 
 # Workers fill their prefetch queues and import what they need in the first steps.

@@ -8,18 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwatch.detectors import graph_reused, inplace_modified
-from gradwatch.monitors import graph_holders
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.lane import Lane
-from gradwatch.monitors.roster import Roster
-from gradwatch.monitors.searcher import Searcher
-from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import frames, graph, source
+from gradwatch.probes import frames, graph
 from gradwatch.probes.graph import Walk
-from gradwatch.probes.places import Trail
+from gradwatch.probes.holders import source
+from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.tensors import Node, shape_of, storage_keys, tensors_in
 from gradwatch.records import Finding, Site
+from gradwatch.rules.desync import graph_reused, inplace_modified
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.optimizers import Roster
+from gradwatch.tracking.search import Searcher
+from gradwatch.tracking.step import Lane
 
 _SCOPE = "backward error"
 _MOST_CANDIDATES = 64

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.detectors import grad_mismatch, stale_graph, state_mismatch
-from gradwatch.evidence import Misfit, Provenance, names_of
-from gradwatch.monitors import graph_holders
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.roster import Member, Roster
-from gradwatch.monitors.searcher import Searcher
-from gradwatch.monitors.subjects import Subjects
 from gradwatch.probes import frames, graph, shapes
 from gradwatch.probes.graph import Walk
 from gradwatch.records import Finding
+from gradwatch.rules.desync import grad_mismatch, stale_graph, state_mismatch
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.edits import Misfit, Provenance, names_of
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.optimizers import Member, Roster
+from gradwatch.tracking.search import Searcher
 
 
 class Fit:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from gradwatch.detectors import graph_growth
-from gradwatch.ledger import UNNAMED
-from gradwatch.monitors import graph_holders
+from gradwatch.core.findings import UNNAMED
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.lane import Lane
-from gradwatch.monitors.searcher import Searcher
 from gradwatch.probes import frames
 from gradwatch.probes.graph import Walk
 from gradwatch.records import Site
+from gradwatch.rules.leaks import graph_growth
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.search import Searcher
+from gradwatch.tracking.step import Lane
 
 _SCOPE = "graph growth"
 _MOST_CANDIDATES = 64

@@ -10,22 +10,23 @@ from typing import Literal
 
 from torch import Tensor
 
-from gradwatch.detectors import graph_leak
-from gradwatch.detectors.graph_leak import Leak
-from gradwatch.ledger import UNNAMED
-from gradwatch.monitors import graph_holders
+from gradwatch.core.findings import UNNAMED
 from gradwatch.monitors.context import Context
 from gradwatch.monitors.graph_growth import GraphGrowth
-from gradwatch.monitors.graph_holders import GraphHolder
-from gradwatch.monitors.graphs import HEALTHY_GRAPHS, Graphs
-from gradwatch.monitors.lane import Lane
-from gradwatch.monitors.searcher import Searcher
-from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import frames, graph, heap, source
-from gradwatch.probes.search import Search
-from gradwatch.probes.source import Statement
+from gradwatch.probes import frames, graph
+from gradwatch.probes.holders import heap, source
+from gradwatch.probes.holders.search import Search
+from gradwatch.probes.holders.source import Statement
 from gradwatch.probes.tensors import Node, Tally, storage_keys
 from gradwatch.records import Finding, Holding, Site
+from gradwatch.rules.leaks import graph_leak
+from gradwatch.rules.leaks.graph_leak import Leak
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.graph_holders import GraphHolder
+from gradwatch.tracking.graphs import HEALTHY_GRAPHS, Graphs
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.search import Searcher
+from gradwatch.tracking.step import Lane
 
 _SCOPE = "graph leak"
 # A total that is reset each epoch is the same leak when it fills again.

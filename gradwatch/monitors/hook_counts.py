@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwatch.detectors import hook_leak
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.roster import Roster
-from gradwatch.monitors.searcher import Searcher
-from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import frames, source
+from gradwatch.probes import frames
+from gradwatch.probes.holders import source
 from gradwatch.records import Finding, Site
+from gradwatch.rules.leaks import hook_leak
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.optimizers import Roster
+from gradwatch.tracking.search import Searcher
 
 _ON_MODULES = {
     "_forward_hooks": "register_forward_hook",

@@ -10,29 +10,30 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwatch.monitors.census import Census
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.coverage import Coverage
 from gradwatch.monitors.crashes import Crashes
 from gradwatch.monitors.fit import Fit
 from gradwatch.monitors.graph_growth import GraphGrowth
 from gradwatch.monitors.graph_leaks import GraphLeaks
-from gradwatch.monitors.graphs import HEALTHY_GRAPHS, Graphs
 from gradwatch.monitors.hook_counts import HookCounts
-from gradwatch.monitors.lane import Lane
 from gradwatch.monitors.layers import Layers
-from gradwatch.monitors.memory import Inventory, MemoryMonitor
-from gradwatch.monitors.roster import Member, Roster
-from gradwatch.monitors.searcher import Searcher
 from gradwatch.monitors.sharing import Sharing
-from gradwatch.monitors.side_graphs import SideGraphs
-from gradwatch.monitors.sparsity import Sparsity
 from gradwatch.monitors.strays import Strays
-from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import frames, graph, private, traps
+from gradwatch.probes import frames, graph, private
+from gradwatch.probes import temporary_hooks as traps
 from gradwatch.probes.tensors import Node, collector_paused
 from gradwatch.records import DeviceMemory, Finding, Holding
-from gradwatch.sampling import Sampler
+from gradwatch.tracking.coverage import Coverage
+from gradwatch.tracking.graphs import HEALTHY_GRAPHS, Graphs
+from gradwatch.tracking.holders import Census
+from gradwatch.tracking.memory import Inventory, MemoryMonitor
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.optimizers import Member, Roster
+from gradwatch.tracking.sampling import Sampler
+from gradwatch.tracking.search import Searcher
+from gradwatch.tracking.sparsity import Sparsity
+from gradwatch.tracking.step import Lane
+from gradwatch.tracking.unmarked_graphs import SideGraphs
 
 _SPARSITY_SHARE = 0.0005
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
-from gradwatch.detectors import layer_mismatch
-from gradwatch.detectors.layer_mismatch import Leftover
-from gradwatch.evidence import Edit
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.subjects import Subjects, tensor_attributes
 from gradwatch.probes import frames
 from gradwatch.probes.models import join
 from gradwatch.probes.tensors import shape_of, version_of
 from gradwatch.records import Finding, ShapeChange
+from gradwatch.rules.desync import layer_mismatch
+from gradwatch.rules.desync.layer_mismatch import Leftover
+from gradwatch.tracking.edits import Edit
+from gradwatch.tracking.models import Subjects, tensor_attributes
 
 _SIZE_WORDS = re.compile(r"size|shape|element|channel|dimension|mat1|groups|out of (bounds|range)|expected", re.I)
 # Settings that torch's layers compute with, unlike `in_features`.

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.detectors import shared_parameter
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.lane import Lane
-from gradwatch.monitors.roster import Member, Roster
 from gradwatch.probes import frames
 from gradwatch.probes.tensors import checksum, is_zero, read_grad, tensors_in
 from gradwatch.records import Finding
+from gradwatch.rules.desync import shared_parameter
+from gradwatch.tracking.optimizers import Member, Roster
+from gradwatch.tracking.step import Lane
 
 _COMPARED = 4
 

@@ -9,17 +9,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwatch.detectors import unregistered_parameter
-from gradwatch.detectors.unregistered_parameter import Form
 from gradwatch.monitors.context import Context
-from gradwatch.monitors.roster import Roster
-from gradwatch.monitors.searcher import Searcher
-from gradwatch.monitors.subjects import Subjects
-from gradwatch.probes import frames, graph, source, traps
+from gradwatch.probes import frames, graph
+from gradwatch.probes import temporary_hooks as traps
 from gradwatch.probes.graph import Walk
+from gradwatch.probes.holders import source
 from gradwatch.probes.models import join, named_modules
 from gradwatch.probes.tensors import checksum, is_distributed, is_tensor, node_of, tensors_in, witness
 from gradwatch.records import Finding, Site
+from gradwatch.rules.desync import unregistered_parameter
+from gradwatch.rules.desync.unregistered_parameter import Form
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.optimizers import Roster
+from gradwatch.tracking.search import Searcher
 
 _MODULE_INTERNALS = frozenset(nn.Module().__dict__)
 _MOST_ITEMS = 256

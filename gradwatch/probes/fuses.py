@@ -41,7 +41,8 @@ class _Fuse:
         join = map(_waiting.append, [edges])
         is_first = map(is_, map(itemgetter(0), [_waiting]), [edges])
         free_all = map(list.clear, chain(_waiting, [_waiting]))
-        self.__del__ = partial(deque, chain(join, chain.from_iterable(compress([free_all], is_first))), 0)
+        steps = chain(join, chain.from_iterable(compress([free_all], is_first)))
+        self.__del__: object = partial(deque, steps, 0)
 
 
 def fuse(node: Any) -> None:

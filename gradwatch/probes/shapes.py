@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
-from gradwatch.evidence import Misfit
 from gradwatch.probes.graph import output_shape
 from gradwatch.probes.tensors import Node, is_distributed, is_tensor, read_grad, read_shape, shape_of, tensors_in
 from gradwatch.records import Shape
+from gradwatch.tracking.edits import Misfit
 
 _FORMER_SHAPE = "gradwatch.shape"
 

@@ -33,7 +33,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     found = {}
     for index, name in enumerate(slots):
         # One C call reads the slot and takes a reference, so no other thread can free the value in between.
-        slot = ctypes.py_object.from_address(_first_slot(frame) + index * _WORD)
+        slot: Any = ctypes.py_object.from_address(_first_slot(frame) + index * _WORD)
         try:
             value = slot.value
             found[name] = value.cell_contents if name in cells and type(value) is CellType else value

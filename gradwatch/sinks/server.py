@@ -14,8 +14,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from gradwatch.config import Settings
+from gradwatch.core.identity import local_rank
 from gradwatch.guard import Guard
-from gradwatch.identity import local_rank
 from gradwatch.interrupts import pass_on
 from gradwatch.records import Finding, Source, Status
 from gradwatch.sinks.discovery import Announcement

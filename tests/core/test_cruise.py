@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradwatch
-from gradwatch import agent, cruise
-from gradwatch.observer import Observer
+from gradwatch import cruise
+from gradwatch.core import agent
+from gradwatch.core.step_path import Observer
 from tests.core.kit import expect, loss_of, mlp, replace_units, slice_units, step, train
 
 # Steps 9 to 63 are not sampled.

@@ -16,13 +16,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradwatch
-from gradwatch.agent import agents
+from gradwatch.core.agent import agents
+from gradwatch.core.findings import MOST_FINDINGS
 from gradwatch.guard import Guard
-from gradwatch.ledger import MOST_FINDINGS
-from gradwatch.monitors import graph_holders, searcher
-from gradwatch.monitors.graphs import Graphs
 from gradwatch.monitors.hook_counts import HookCounts
 from gradwatch.probes import frames, private
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking import search as searcher
+from gradwatch.tracking.graphs import Graphs
 from tests.core.kit import alarms, expect, loss_of, mlp, replace_units, step, train
 
 

@@ -4,7 +4,7 @@ import collections
 
 import torch
 
-from gradwatch.monitors.searcher import Searcher
+from gradwatch.tracking.search import Searcher
 from tests.core.kit import alarms, expect, step, train
 
 

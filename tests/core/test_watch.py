@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradwatch
-from gradwatch.agent import agents
+from gradwatch.core.agent import agents
 from gradwatch.probes import private
 from gradwatch.records import ShapeChange
 from tests.core.kit import alarms, loss_of, mlp, replace_units, step, train

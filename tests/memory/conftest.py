@@ -1,6 +1,6 @@
 import pytest
 
-from gradwatch.probes import nvml
+from gradwatch.probes.memory import nvml
 from tests.memory import fake_nvml
 from tests.memory.fake_cuda import FakeCuda
 from tests.support import program

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from gradwatch.probes import breakdown
+from gradwatch.probes.memory import breakdown
 from gradwatch.records import MemoryUse
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from gradwatch.probes.cuda import Allocator
+from gradwatch.probes.memory.cuda import Allocator
 from tests.memory.fake_cuda import GiB, MiB
 from tests.support import needs_cuda_function, shared
 

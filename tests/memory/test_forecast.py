@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from gradwatch.detectors import memory_exhaustion
-from gradwatch.detectors.trend import Trend
+from gradwatch.rules.memory import memory_exhaustion
+from gradwatch.tracking.trend import Trend
 from tests.memory import traces
 
 MiB, GiB = 2**20, 2**30

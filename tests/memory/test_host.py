@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 
 from gradwatch.guard import Guard
-from gradwatch.probes import host
+from gradwatch.probes.memory import host
 from tests.support import wait_for
 
 MiB = 2**20

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gradwatch.detectors import worker_leak
-from gradwatch.detectors.trend import Rise
+from gradwatch.tracking.trend import Rise
 from tests.memory.loops import run_script
 
 STEPS_TO_THE_LIMIT = 300

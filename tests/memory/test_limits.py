@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gradwatch.probes.limits import Limit, Limits
+from gradwatch.probes.memory.limits import Limit, Limits
 
 GiB = 2**30
 UNLIMITED_V1 = 9223372036854771712

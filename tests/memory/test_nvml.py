@@ -8,7 +8,7 @@ import pynvml
 import pytest
 
 from gradwatch.guard import Guard
-from gradwatch.probes import nvml
+from gradwatch.probes.memory import nvml
 from gradwatch.records import GpuReading
 from tests.memory import fake_nvml
 from tests.memory.fake_cuda import GiB, uuid_of

@@ -11,7 +11,7 @@ import torch
 from torch.cuda import _memory_viz
 
 import gradwatch
-from gradwatch.detectors.out_of_memory import Failure, recognise
+from gradwatch.rules.memory.out_of_memory import Failure, recognise
 from tests.memory.fake_cuda import GiB, MiB
 from tests.memory.loops import Loop, found, run_script, saved_logs
 from tests.support import shared

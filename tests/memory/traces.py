@@ -9,8 +9,8 @@ from statistics import median
 
 import numpy as np
 
-from gradwatch.detectors import memory_exhaustion
-from gradwatch.detectors.trend import Trend
+from gradwatch.rules.memory import memory_exhaustion
+from gradwatch.tracking.trend import Trend
 
 LIMIT = 80 * 2**30
 SECONDS_PER_STEP = 0.25

@@ -5,16 +5,7 @@ from pathlib import Path
 
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
-from gradwatch.records import (
-    DeviceMemory,
-    Finding,
-    HostMemory,
-    Identity,
-    MemoryUse,
-    ShapeChange,
-    Status,
-    StepRecord,
-)
+from gradwatch.records import DeviceMemory, Finding, HostMemory, Identity, MemoryUse, ShapeChange, Status, StepRecord
 from gradwatch.sinks.runlog import RunLog
 
 VERSION_1 = Path(__file__).with_name("version1.jsonl")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from gradwatch.launch.find_models import MODELS_ON_SIGHT, PATIENCE, Scout
 from gradwatch.probes.models import model_name
-from gradwatch.probes.scout import MODELS_ON_SIGHT, PATIENCE, Scout
 
 
 class Adopted(list):

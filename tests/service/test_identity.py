@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gradwatch.identity import identify, local_rank
+from gradwatch.core.identity import identify, local_rank
 
 TORCHRUN = {"RANK": "11", "LOCAL_RANK": "3", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}
 SLURM = {"SLURM_JOB_ID": "4711", "SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8"}
@@ -58,5 +58,5 @@ def test_ranks_share_a_name_that_other_jobs_do_not(launch):
 
 
 def test_two_launches_of_one_script_are_two_runs():
-    command = [sys.executable, "-c", "from gradwatch.identity import identify; print(identify(None, 'Net').run)"]
+    command = [sys.executable, "-c", "from gradwatch.core.identity import identify; print(identify(None, 'Net').run)"]
     assert subprocess.check_output(command) != subprocess.check_output(command)

@@ -9,8 +9,8 @@ from strategies import STRATEGIES
 from weights import digest
 
 import gradwatch
-from gradwatch.agent import agents
-from gradwatch.autowatch import AutoWatch
+from gradwatch.core.agent import agents
+from gradwatch.launch.autowatch import AutoWatch
 
 
 def play(strategy, way):

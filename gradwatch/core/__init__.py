@@ -1,0 +1,1 @@
+"""The agent: the step path, and the dispatch of its events to the rules."""

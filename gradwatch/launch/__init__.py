@@ -1,0 +1,1 @@
+"""`gradwatch run`: starts the script, finds its models and follows its workers."""

@@ -1,0 +1,117 @@
+"""Runs a script in this process as `python` would, with its models watched."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import contextlib
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+import types
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+
+from gradwatch.config import switched_on
+from gradwatch.launch.autowatch import AutoWatch
+from gradwatch.records import Severity, Status, at_least
+from gradwatch.report.summary import in_brief
+
+FAILED_ON_FINDING = 3
+
+
+def run(command: Sequence[str], is_module: bool, fail_on: Severity | None) -> int:
+    """Returns the exit status. The interpreter is spent afterwards: its exit handlers have run."""
+    pid = os.getpid()
+    auto = None if switched_on("GRADWATCH_DISABLE") else AutoWatch.start()
+    status, error = 0, None
+    try:
+        _execute(command, is_module)
+    except SystemExit as request:
+        status = _exit_status(request.code)
+    except BaseException as uncaught:
+        status, error = 1, uncaught
+    if error is not None:
+        _print_traceback(error)
+
+    # The verdict must cover threads and workers that outlive the script's last line, yet an exit handler
+    # cannot change the exit status. So take the interpreter's first two steps of shutdown here.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+    # A child that the script forked itself comes through here too.
+    if auto and os.getpid() == pid:
+        status = _conclude(auto.finish(), status, fail_on)
+    if isinstance(error, KeyboardInterrupt):
+        # Python then ends by SIGINT, which tells a calling shell to stop too. The traceback is already out.
+        sys.excepthook = lambda *_: None
+        raise error
+    return status
+
+
+def _execute(command: Sequence[str], is_module: bool) -> None:
+    target, *arguments = command
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    # multiprocessing is loaded already, with an alias for the old `__main__`. Spawned workers pickle by that name.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    sys.argv[:] = ["-m" if is_module else target, *arguments]
+    adds_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    if adds_folder:
+        del sys.path[0]
+
+    path = os.path.join(os.getcwd(), target)
+    if is_module:
+        sys.path[:0] = [os.getcwd()] * adds_folder
+        # What `python -m` itself calls. The public run_module takes `__main__` away again when it returns.
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(path) is not None:
+        sys.path.insert(0, path)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        sys.path[:0] = [os.path.dirname(os.path.realpath(path))] * adds_folder
+        vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        with open(path, "rb") as file:
+            code = pkgutil.read_code(file) if path.endswith(".pyc") else None
+            code = code or compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, vars(main))
+
+
+def _exit_status(code: object) -> int:
+    if code is None or isinstance(code, int):
+        return code or 0
+    _say(str(code))
+    return 1
+
+
+def _print_traceback(error: BaseException) -> None:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals is globals():
+        traceback = traceback.tb_next
+    error.__traceback__ = traceback
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
+    sys.excepthook(type(error), error, traceback)
+
+
+def _conclude(statuses: Sequence[Status], status: int, fail_on: Severity | None) -> int:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    if not statuses:
+        _say("gradwatch: nothing was watched; no module with trainable parameters was called or stepped")
+        return status
+    _say(in_brief(statuses))
+    severities = {finding.severity for each in statuses for finding in each.findings}
+    if status == 0 and fail_on and any(at_least(severity, fail_on) for severity in severities):
+        _say(f"gradwatch: exiting with {FAILED_ON_FINDING} because of --fail-on {fail_on}")
+        return FAILED_ON_FINDING
+    return status
+
+
+def _say(text: str) -> None:
+    # The script may have closed or removed the stream.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text + "\n")

@@ -1,0 +1,1 @@
+"""Reads the memory of devices and of the host."""

@@ -1,0 +1,1 @@
+"""`resync()`, the only code that changes the user's objects."""

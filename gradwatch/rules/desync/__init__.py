@@ -1,0 +1,1 @@
+"""Parameters that autograd or an optimizer has lost track of."""

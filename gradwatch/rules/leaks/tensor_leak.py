@@ -1,0 +1,38 @@
+"""Graph-free tensors pile up."""
+
+from __future__ import annotations
+
+from gradwatch.records import Finding, Rule
+from gradwatch.tracking.growth import Pile
+from gradwatch.wording import count, size
+
+RULE = Rule(
+    "tensor_leak",
+    family="leak",
+    summary="Tensors without a graph pile up",
+    meaning=(
+        "A list, cache or metric gains tensors step after step and has not been emptied. A slice counts with the whole "
+        "storage that it keeps alive. It is info below 100 MiB, or under a known cap that fits in memory."
+    ),
+    harm="The device or the host fills, and the job dies hours or days in.",
+    before="features.append(hidden[:, 0].detach())  # keeps all of hidden",
+    after="features.append(hidden[:, 0].detach().clone())  # and clear the list each epoch",
+    false_alarms=(
+        "A replay buffer or cache that is still filling, or the first epoch of a list that is emptied at its end. "
+        "The finding resolves when the growth stops."
+    ),
+)
+
+
+def check(pile: Pile) -> Finding:
+    holding = pile.holding
+    where = ", ".join(f"{size(amount)} on {device}" for device, amount in holding.bytes_by_device)
+    notes = pile.notes()
+    fix = "empty it once its contents are used, or give it a limit, such as deque(maxlen=...)"
+    if pile.is_cache:
+        fix = "give the cache a maxsize, or remove it"
+    elif pile.shown_bytes * 4 < holding.bytes and holding.bytes > 4096 * holding.tensors:
+        notes.append(f"the tensors are views that show {size(pile.shown_bytes)} but keep their whole storages alive")
+        fix = "store a .clone() of the slice, so that the rest can be freed"
+    message = f"`{holding.path}` holds {count(holding.tensors, 'tensor')} ({where}) and keeps growing"
+    return RULE.finding(pile.severity, holding.path, message, fix=fix, site=holding.site, notes=notes)

@@ -1,0 +1,92 @@
+"""At this rate, a device or the host runs out of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradwatch.records import Finding, Forecast, Holding, Rule, Severity
+from gradwatch.tracking.trend import Rise
+from gradwatch.wording import count, size
+
+RULE = Rule(
+    "memory_exhaustion",
+    family="memory",
+    summary="At this rate the device or the host runs out of memory",
+    meaning=(
+        "The floor of memory use has climbed steadily, and has taken well over a third of the room that was free "
+        "when it began. The forecast is the step at which that floor, plus the peak of a step, meets the limit."
+    ),
+    harm="The run dies: with an out-of-memory error on a GPU, and on the host usually by SIGKILL, with no traceback.",
+    before="outputs.append(logits.detach())  # one more tensor on the GPU every step",
+    after="correct += (logits.argmax(1) == labels).sum().item()  # keep the number",
+    false_alarms=(
+        "A buffer or cache that fills at a steady rate looks the same until it stops. If it takes more than a third "
+        "of the free memory it is reported, and the finding resolves once it is full."
+    ),
+)
+
+# Growth must have taken this share of the room that it started with. A filling buffer cannot be told from a
+# leak until it stops, so the share is as high as still leaves more than half of the time to act.
+_WARNING_SHARE = 0.38
+# A few step changes in a row can pass for a ragged rise, so that has more to prove.
+_RAGGED_WARNING_SHARE = 0.44
+_CRITICAL_SHARE = 0.6
+# With little room to begin with, any drift takes a large share of it.
+_LEAST_SHARE_OF_LIMIT = 0.01
+
+
+def forecast(device: str, rise: Rise, limit: int) -> Forecast:
+    steps_left = rise.room(limit) / rise.bytes_per_step
+    return Forecast(device, rise.bytes_per_step, steps_left, steps_left * rise.seconds_per_step, limit)
+
+
+def severity(rise: Rise, limit: int, earlier: Severity | None = None) -> Severity | None:
+    """`earlier` is the open finding's severity, which is kept a little longer so that it does not flap."""
+    if rise.growth < _LEAST_SHARE_OF_LIMIT * limit:
+        return None
+    share = rise.growth / (rise.growth + rise.room(limit))
+    if share >= _CRITICAL_SHARE * (0.5 if earlier == "critical" else 1):
+        return "critical"
+    enough = _RAGGED_WARNING_SHARE if rise.ragged else _WARNING_SHARE
+    return "warning" if share >= enough * (0.5 if earlier else 1) else None
+
+
+def check(
+    level: Severity, outlook: Forecast, rise: Rise, limit_source: str, holders: Sequence[Holding], notes: Sequence[str]
+) -> Finding:
+    device = outlook.device
+    growing = [holder for holder in holders if dict(holder.bytes_by_device).get(device)]
+    growing.sort(key=lambda holder: -dict(holder.bytes_by_device)[device])
+    fix = "save a checkpoint, then "
+    if growing:
+        fix += f"stop `{growing[0].path}` from growing: keep numbers (`.item()`), clear it, or cap its length"
+    else:
+        fix += "look for what is kept from every step; a leak finding, if there is one, names it"
+    return RULE.finding(
+        level,
+        device,
+        f"{place(device)} runs out in about {count(outlook.steps_left, 'step')} ({duration(outlook.seconds_left)}): "
+        f"it grows by {size(outlook.bytes_per_step)} a step",
+        fix=fix,
+        site=growing[0].site if growing else None,
+        notes=[
+            f"the floor rose by {size(rise.growth)} since step {rise.since:,}, to {size(rise.floor)}; peaks add "
+            f"{size(rise.surge)}, and the limit is {size(outlook.limit_bytes)} ({limit_source})",
+            *(
+                f"`{holder.path}` grows, and holds {size(dict(holder.bytes_by_device)[device])}"
+                for holder in growing[:3]
+            ),
+            *notes,
+        ],
+    )
+
+
+def place(device: str) -> str:
+    return "host memory" if device == "cpu" else f"memory on {device}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return count(seconds / length, unit)
+    return count(seconds, "second")

@@ -1,0 +1,202 @@
+"""When the process grows, sizes what each variable holds, and compares that with the last time."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gradwatch.monitors.context import Context
+from gradwatch.probes.holders import heap
+from gradwatch.probes.holders.places import Place
+from gradwatch.probes.holders.search import Search
+from gradwatch.probes.memory import malloc
+from gradwatch.probes.tensors import witness
+from gradwatch.records import DeviceMemory, Finding, Holding, HostMemory
+from gradwatch.rules.leaks import host_leak, tensor_leak
+from gradwatch.tracking.growth import Growth, Pile
+from gradwatch.tracking.search import Searcher
+
+_SCOPE = "census"
+_TRIGGER_BYTES = 24 * 2**20
+_SMALLEST_HOLDER = 2**20
+_MOST_HOLDERS = 64
+# The first steps make gradients and optimizer state.
+_WARM_UP_STEPS = 2
+_FEW_ITEMS = 3
+
+
+@dataclass
+class _Holder:
+    """Holds live objects, like the search that it came from."""
+
+    place: Place
+    tensors: float = 0
+    tensor_bytes: Counter[str] = field(default_factory=Counter)
+    shown_bytes: float = 0
+    other_bytes: float = 0
+    heaviest: tuple[float, object] = (0, None)
+
+    @property
+    def bytes(self) -> int:
+        return round(self.tensor_bytes.total() + self.other_bytes)
+
+    @property
+    def is_tensors(self) -> bool:
+        # A tensor of one number is a few hundred bytes of bookkeeping.
+        return self.tensor_bytes.total() + 1000 * self.tensors >= self.other_bytes
+
+
+class Census:
+    def __init__(self, context: Context, searcher: Searcher) -> None:
+        self.holdings: list[Holding] = []
+        self.next_look: int | None = None
+        self._context = context
+        self._searcher = searcher
+        self._start: dict[str, int] = {}
+        self._last: dict[str, int] = {}
+        self._room: dict[str, int] = {}
+        self._growths: dict[object, Growth] = {}
+        self._witnesses: dict[object, weakref.ref[object] | None] = {}
+        self._in_libraries = False
+        self._forgot_at = 0
+
+    def observe(self, step: int, host: HostMemory | None, devices: tuple[DeviceMemory, ...]) -> None:
+        levels = {memory.device: memory.allocated_bytes for memory in devices}
+        self._room = {
+            memory.device: memory.limit_bytes - memory.allocated_bytes for memory in devices if memory.limit_bytes
+        }
+        if host:
+            levels["cpu"] = host.process_bytes
+            self._room["cpu"] = (host.limit_bytes or 0) - host.used_bytes
+        # The resident size stands still while a leak fills memory that was freed earlier.
+        if (in_use := malloc.bytes_in_use()) is not None:
+            levels["malloc"] = in_use
+        if step <= _WARM_UP_STEPS:
+            self._start, self._last = dict(levels), dict(levels)
+            return
+        grown, due = 0, self.next_look is not None and step >= self.next_look
+        # An old high would hide a leak beneath it, but forgetting it at once would mean searches in every epoch.
+        expired = step >= 2 * self._forgot_at
+        self._forgot_at = step if expired else self._forgot_at
+        for meter, level in levels.items():
+            if expired or level < self._start.get(meter, level) - _TRIGGER_BYTES:
+                self._last[meter] = min(self._last.get(meter, level), level)
+            start = self._start[meter] = min(self._start.get(meter, level), level)
+            last = self._last.setdefault(meter, level)
+            grown = max(grown, level - start)
+            due |= level - last >= max(_TRIGGER_BYTES, (last - start) // 4)
+        if due and self._searcher.affordable():
+            self._last = {meter: max(level, self._last[meter]) for meter, level in levels.items()}
+            self._take(step, grown)
+        elif due and self.next_look is not None:
+            self.next_look = step + step // 8
+
+    def largest(self, search: Search) -> list[Holding]:
+        """Every large holder, growing or not, for a post-mortem."""
+        return [self._holding(search, holder, self._growths.get(key)) for key, holder in _holders(search).items()][:8]
+
+    def _take(self, step: int, process_growth: int) -> None:
+        findings: dict[str, Finding] = {}
+        self.holdings = []
+        with self._searcher.search() as search:
+            holders = _holders(search)
+            explained = sum(holder.bytes for holder in holders.values())
+            if self._in_libraries or explained < process_growth / 2:
+                self._searcher.widen(search)
+                holders = _holders(search)
+            for key, holder in holders.items():
+                growth = self._track(key, holder, step)
+                # Views and shared memory can be counted wrongly, but the process cannot.
+                if (
+                    growth.is_pile
+                    and growth.grown < 4 * process_growth
+                    and (found := self._judge(search, holder, growth))
+                ):
+                    findings[repr(key)] = found
+            self._in_libraries = bool(findings) and explained < process_growth / 2
+            self._growths = {key: self._growths[key] for key in holders}
+            self._witnesses = {key: self._witnesses[key] for key in holders}
+            holders.clear()
+        self.next_look = min(filter(None, map(Growth.next_look, self._growths.values())), default=None)
+        self._context.report(_SCOPE, findings)
+
+    def _track(self, key: object, holder: _Holder, step: int) -> Growth:
+        seen = self._witnesses.get(key)
+        if key in self._growths:
+            self._growths[key].add(step, holder.bytes, turned_over=seen is not None and seen() is None)
+        else:
+            self._growths[key] = Growth(step, holder.bytes)
+        # A single tensor that grows by torch.cat is a new one each time.
+        self._witnesses[key] = witness(holder.heaviest[1]) if holder.place.longest > _FEW_ITEMS else None
+        return self._growths[key]
+
+    def _judge(self, search: Search, holder: _Holder, growth: Growth) -> Finding | None:
+        place = holder.place
+        holding = self._holding(search, holder, growth)
+        is_cache = type(place.trail.value) is heap.LruCache
+        if place.longest <= _FEW_ITEMS and not is_cache and not place.children.get("hidden"):
+            # A batch or a model may get larger too; a leak feeds on itself.
+            line = self._searcher.statement(search, place.trail)
+            if line is None or line.effect not in ("accumulates", "adds"):
+                return None
+        device = max(holding.bytes_by_device, key=lambda pair: pair[1])[0]
+        pile = Pile(
+            holding,
+            growth.grown,
+            growth.since,
+            place.longest,
+            round(holder.shown_bytes),
+            capped_bytes=holder.bytes * place.cap[1] // max(place.cap[0], 1) if place.cap else None,
+            room_bytes=self._room[device] + holder.bytes if device in self._room else None,
+            is_cache=is_cache,
+            inner_variable=place.trail.inner_variable(),
+        )
+        self.holdings.append(holding)
+        return tensor_leak.check(pile) if holder.is_tensors else host_leak.check(pile)
+
+    def _holding(self, search: Search, holder: _Holder, growth: Growth | None) -> Holding:
+        sizes = holder.tensor_bytes + Counter(cpu=round(holder.other_bytes))
+        if holder.is_tensors and holder.other_bytes * 16 < holder.bytes:
+            sizes = holder.tensor_bytes
+        trail = holder.place.trail
+        line = self._searcher.statement(search, trail)
+        return Holding(
+            search.path(trail),
+            graphs=0,
+            tensors=round(holder.tensors),
+            bytes_by_device=tuple((device, round(amount)) for device, amount in sorted(sizes.items())),
+            bytes_per_step=growth.rate if growth and growth.rate else None,
+            site=heap.definition(trail.value) or (line.site() if line else None),
+        )
+
+
+def _holders(search: Search) -> dict[object, _Holder]:
+    """The largest, by a key that stays the same from one search to the next."""
+    holders: dict[int, _Holder] = {}
+    # Places come after their parents. Each belongs to the longest container above it, or else to itself.
+    owners: dict[int, Place] = {}
+    for place in search.places:
+        above = owners.get(id(place.parent))
+        hidden = place.trail.via == "hidden"
+        inherits = above is not None and (hidden or (above.longest > _FEW_ITEMS and above.longest >= place.longest))
+        owner = owners[id(place)] = above if above and inherits else place.spellable()
+        if hidden:
+            owner.longest = max(owner.longest, place.longest)
+        if place.tensors or place.other_bytes > 256:
+            holder = holders.setdefault(id(owner), _Holder(owner))
+            scale = place.scale()
+            holder.tensors += place.tensors * scale
+            holder.shown_bytes += place.shown_bytes * scale
+            holder.other_bytes += place.other_bytes * scale
+            for device, amount in place.tensor_bytes.items():
+                holder.tensor_bytes[device] += round(amount * scale)
+            weight = (place.tensor_bytes.total() + place.other_bytes) * scale
+            if place.last_payload is not None and weight > holder.heaviest[0]:
+                holder.heaviest = weight, place.last_payload
+    large = sorted((each for each in holders.values() if each.bytes >= _SMALLEST_HOLDER), key=lambda each: -each.bytes)
+    return {_key(holder.place): holder for holder in large[:_MOST_HOLDERS]}
+
+
+def _key(place: Place) -> tuple[str, ...]:
+    return tuple("*" if each.wild else f"{each.trail.via} {each.trail.key!r}" for each in place.lineage())

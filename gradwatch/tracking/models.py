@@ -1,0 +1,194 @@
+"""The watched models, and what has been done to their parameters and buffers."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from gradwatch.probes import frames
+from gradwatch.probes.holders import source
+from gradwatch.probes.models import ModelView, join, named_modules
+from gradwatch.probes.tensors import is_tensor, tensors_in
+from gradwatch.records import Shape, ShapeChange, Site
+from gradwatch.tracking import step as lane
+from gradwatch.tracking.edits import Edit, Provenance
+
+_FORMER_SHAPES_KEPT = 8
+_MOST_REMEMBERED = 50_000
+
+
+class Subjects:
+    def __init__(self, on_module: Callable[[nn.Module], None]) -> None:
+        self.views: list[ModelView] = []
+        self.parameter_ids: set[int] = set()
+        # Rises whenever a parameter changes.
+        self.generation = 0
+        self.edits: dict[str, Edit] = {}
+        self.former_shapes: dict[str, list[Shape]] = {}
+        # Parameters that appeared under a new name, and buffers that have been assigned to.
+        self.added: set[str] = set()
+        self.reassigned: set[str] = set()
+        # The names that the parameters dropped by the latest change had, by id.
+        self.dropped: dict[int, str] = {}
+        self.digest: int | None = None
+        self._on_module = on_module
+        self._view_of: dict[int, ModelView] = {}
+        self._titles: dict[ModelView, str] = {}
+        self._assignments: dict[tuple[int, str], frames.Position | None] = {}
+        self._wrapper: tuple[weakref.ref[nn.Module], int] | None = None
+
+    def add(self, model: nn.Module) -> None:
+        """With several models, each one's names start with its variable, or else its class."""
+        inside = {id(module) for _, module in named_modules(model)}
+        if any(id(module) == id(model) for _, module in self.modules()):
+            return
+        kept = [view for view in self.views if any(id(root) not in inside for _, root in view.roots())]
+        titles = {view: self._titles[view] for view in kept}
+        title = base = frames.variable_name(model) or type(model).__name__
+        while title in titles.values():
+            title = f"{base}_{len(titles) + title.count('_')}" if title == base else f"{title}_"
+        view = ModelView(model, title if kept else "", self._on_module)
+        if len(kept) == 1 and not kept[0].prefix:
+            kept[0].prefix = titles[kept[0]]
+            kept[0].rescan()
+        self._titles, self.views = {**titles, view: title}, [*kept, view]
+        self._index()
+        self.generation += 1
+        if isinstance(model, DistributedDataParallel):
+            self.note_wrapper(model)
+
+    def release(self, modules: set[int]) -> None:
+        """Gives up the models that have one of these modules, by id."""
+        self.views = [view for view in self.views if all(id(module) not in modules for _, module in view.modules())]
+        self._index()
+
+    def unchanged(self) -> bool:
+        return all(map(ModelView.unchanged, self.views))
+
+    def rescan(self, step: int) -> list[ShapeChange]:
+        found = [pair for view in self.views if not view.unchanged() for pair in view.rescan()]
+        known = self.parameter_ids
+        self.views = [view for view in self.views if any(view.modules())]
+        self._index()
+        if len(self.edits) > _MOST_REMEMBERED:
+            self.edits, self.former_shapes, self.added, self.reassigned = {}, {}, set(), set()
+        if any(not change.is_buffer for change, _ in found):
+            self.generation += 1
+            self.dropped = {
+                old.identity: change.name
+                for change, old in found
+                if old and not old.is_buffer and old.identity not in self.parameter_ids
+            }
+        slots = {name: slot for view in self.views for name, slot in view.slots.items()} if found else {}
+        for change, _ in found:
+            name, old, new = change.name, change.old_shape, change.new_shape
+            if change.is_buffer and old == new:
+                self.reassigned.add(name)
+                continue
+            self.edits[name] = Edit(name, old, new, step, in_place=change.change == "resized")
+            if old is not None and old != new:
+                self.former_shapes[name] = [*self.former_shapes.get(name, [])[-_FORMER_SHAPES_KEPT:], old]
+            if change.change == "added" and not change.is_buffer and slots[name].identity not in known:
+                self.added.add(name)
+        return [change for change, _ in found]
+
+    def view_of(self, module: nn.Module) -> ModelView | None:
+        return self._view_of.get(id(module))
+
+    @property
+    def sharded(self) -> bool:
+        return any(view.sharded for view in self.views)
+
+    @property
+    def elements(self) -> int | None:
+        return None if self.sharded or not self.views else sum(view.elements for view in self.views)
+
+    def own_views(self) -> list[ModelView]:
+        """Those that no other thread trains. Reading a gradient while another thread writes it crashes Python."""
+        here, unclaimed_too = threading.current_thread(), lane.alone()
+        return [
+            view
+            for view in self.views
+            if view.trainer is here or (unclaimed_too if view.trainer is None else not view.trainer.is_alive())
+        ]
+
+    def claim(self, optimizer: Optimizer) -> None:
+        """A model whose forward is not seen belongs to the thread that steps it."""
+        for view in self.views:
+            if view.trainer is None and not view.parameter_ids.isdisjoint(map(id, tensors_in(optimizer))):
+                view.trainer = threading.current_thread()
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return (named for view in self.views for named in view.modules())
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Of this thread's models, each once."""
+        found = {id(tensor): (name, tensor) for view in self.own_views()[::-1] for name, tensor in view.parameters()}
+        return dict(found.values())
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {name: tensor for view in self.own_views() for name, tensor in view.buffers()}
+
+    def note_wrapper(self, wrapper: nn.Module) -> None:
+        """A DistributedDataParallel, which remembers the parameters that it was built over."""
+        if self._wrapper is None or self._wrapper[0]() is not wrapper:
+            self._wrapper = weakref.ref(wrapper), self.generation
+            self._index()
+
+    @property
+    def wrapper_is_stale(self) -> bool:
+        return self._wrapper is not None and self._wrapper[0]() is not None and self._wrapper[1] != self.generation
+
+    def note_assignment(self, module: nn.Module, key: str) -> None:
+        if len(self._assignments) > _MOST_REMEMBERED:
+            self._assignments = {}
+        self._assignments[id(module), key] = frames.user_position()
+
+    def provenance(self, names: Sequence[str], seen_at: Site | None) -> Provenance:
+        edits = tuple(self.edits[name] for name in names if name in self.edits)
+        return Provenance(edits, self._edit_site(edits) if edits else None, seen_at)
+
+    def _edit_site(self, edits: Sequence[Edit]) -> Site | None:
+        modules = dict(self.modules())
+        if not edits[0].in_place:
+            # The parameter itself was assigned, or a layer above it.
+            path = edits[0].name
+            while path:
+                path, _, key = path.rpartition(".")
+                if path in modules and (position := self._assignments.get((id(modules[path]), key))):
+                    return frames.site_at(position)
+            return None
+        # No hook sees `.data = ...`, so the source has to tell.
+        writes = (
+            statement
+            for statement in source.statements(source.user_files(frames.stack(), modules.values()))
+            if statement.function != "__init__" and _resizes(statement)
+        )
+        best = source.best_match(writes, [edit.name for edit in edits])
+        return best.site() if best else None
+
+    def _index(self) -> None:
+        self._view_of = {id(module): view for view in self.views for _, module in view.modules()}
+        self.parameter_ids = set().union(*(view.parameter_ids for view in self.views))
+        replicated = self._wrapper is not None and not self.sharded
+        self.digest = sum(view.digest() for view in self.views) % 2**32 if replicated else None
+
+
+def _resizes(statement: source.Statement) -> bool:
+    last = statement.target[-1:]
+    if statement.effect == "calls":
+        return last in (("set_",), ("resize_",))
+    return last == ("data",) and not statement.in_place
+
+
+def tensor_attributes(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A module's own parameters, buffers and plain tensors."""
+    for store in (module._parameters, module._buffers, module.__dict__):
+        for key, value in list(store.items()):
+            if is_tensor(value) and not nn.parameter.is_lazy(value):
+                yield join(prefix, key), value

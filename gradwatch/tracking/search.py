@@ -1,0 +1,80 @@
+"""Starts searches of the heap on behalf of the monitors, and rations the time that they take."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from torch import Tensor
+
+from gradwatch.probes import frames
+from gradwatch.probes.holders import source
+from gradwatch.probes.holders.places import Trail
+from gradwatch.probes.holders.search import Search
+from gradwatch.probes.holders.source import Statement
+from gradwatch.probes.tensors import collector_paused
+from gradwatch.tracking import step as lane
+from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.optimizers import Roster
+
+# With the analysis that follows, a search pauses training for under 250 ms.
+_USER_SECONDS = 0.07
+_LIBRARY_SECONDS = 0.05
+# Searches get this many seconds, and this share of the run.
+_ALLOWANCE_SECONDS = 3.0
+_ALLOWANCE_SHARE = 0.002
+
+
+class Searcher:
+    def __init__(self, subjects: Subjects, roster: Roster) -> None:
+        self._subjects = subjects
+        self._roster = roster
+        self._started = time.monotonic()
+        self._spent = 0.0
+        self._turn = 0
+
+    def affordable(self) -> bool:
+        return self._spent < _ALLOWANCE_SECONDS + _ALLOWANCE_SHARE * (time.monotonic() - self._started)
+
+    @contextmanager
+    def search(
+        self, left_frames: Sequence[FrameType] = (), on_tensor: Callable[[Tensor, Trail], None] | None = None
+    ) -> Iterator[Search]:
+        """`left_frames` are those of a traceback. Whatever the search finds must not outlive the block."""
+        subjects, started = self._subjects, time.thread_time()
+        own = subjects.own_views()
+        others = [view for view in subjects.views if view not in own]
+        barred = [key for view in others for key in (*view.parameter_ids, *(id(part) for _, part in view.modules()))]
+        roots = [root for view in own for _, root in view.roots()]
+        stack = list(dict.fromkeys([*left_frames, *frames.stack()]))
+        with collector_paused():
+            search = Search(stack, roots, subjects.parameter_ids, _USER_SECONDS, alone=lane.alone(), barred=barred)
+            search.on_tensor = on_tensor
+            try:
+                yield search.through_user_code()
+            finally:
+                search.release()
+                # This frame is in the list, which would make a cycle that holds the user's frames.
+                stack.clear()
+                self._spent += time.thread_time() - started
+
+    def widen(self, search: Search) -> None:
+        self._turn += 1
+        search.through_libraries(_LIBRARY_SECONDS, self._turn - 1)
+
+    def find_optimizers(self, step: int) -> None:
+        """Those that have not shown themselves by stepping."""
+        if self.affordable():
+            with self.search() as search:
+                for optimizer in search.optimizers:
+                    # A wrapper has no hooks of its own, and is never seen to step.
+                    if "_optimizer_step_pre_hooks" in vars(optimizer):
+                        self._roster.join(optimizer, step)
+
+    def files(self, stack: Sequence[FrameType] = ()) -> list[str]:
+        return source.user_files(stack or frames.stack(), [module for _, module in self._subjects.modules()])
+
+    def statement(self, search: Search, trail: Trail) -> Statement | None:
+        return source.changing(trail, self.files(search.stack), search.aliases.get(id(trail.value), ()))

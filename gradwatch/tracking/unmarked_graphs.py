@@ -1,0 +1,74 @@
+"""Finds old graphs that pass through no forward and no backward, such as an average of weights made without no_grad.
+
+No hook sees them being made, so they have no marks. Now and then a search dates the nodes that variables hold by
+autograd's counter, and marks those of past steps. From then on they are retained graphs like any other.
+"""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from gradwatch.probes import graph
+from gradwatch.probes.marks import Mark
+from gradwatch.probes.tensors import Node
+from gradwatch.records import StepRecord
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.graphs import Graphs
+from gradwatch.tracking.search import Searcher
+from gradwatch.tracking.step import Lane, alone
+
+# It looks each time that the run has doubled in length, and at least this often.
+_FIRST_STEP = 40
+_LONGEST_PAUSE_SECONDS = 600.0
+_SECONDS = 0.04
+_MOST_NODES = 4000
+# A holder that spans fewer steps is a window or an unrolled inner loop.
+_FEWEST_STEPS = 16
+
+
+class SideGraphs:
+    def __init__(self, graphs: Graphs, searcher: Searcher) -> None:
+        self._graphs = graphs
+        self._searcher = searcher
+        self._next_step = _FIRST_STEP
+        self._last_time = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        return step >= self._next_step or time.monotonic() - self._last_time > _LONGEST_PAUSE_SECONDS
+
+    def look(self, lane: Lane, recent: Sequence[StepRecord]) -> None:
+        """Call it as a walked step closes. `recent` are the steps before it."""
+        if not recent or lane.sequence is None or not lane.walked:
+            return
+        self._next_step, self._last_time = 2 * recent[-1].step, time.monotonic()
+        built = [record.nodes_built or 0 for record in reversed(recent)]
+        # The counter is a thread's own. The first step's count includes whatever came before it.
+        if not alone() or max(built[:-1], default=0) <= lane.walked.operations or not self._searcher.affordable():
+            return
+        starts = [lane.sequence - nodes for nodes in accumulate(built, initial=0)][::-1]
+        marks, made = self._graphs.marks, dict[int, Mark]()
+        with self._searcher.search() as search:
+            deadline = time.thread_time() + _SECONDS
+            for place in graph_holders.graph_places(search):
+                if time.thread_time() > deadline:
+                    break
+                walk = graph.walk([node for node, _ in place.graph_tensors], _MOST_NODES, deadline)
+                known = walk.marks(marks.key)
+                dated = _by_step(walk.nodes, starts) if all(mark.found_late for mark in known) else {}
+                counted = {mark.step for mark in known}
+                for age, node in dated.items() if len(dated) >= _FEWEST_STEPS else ():
+                    if (step := self._graphs.round - age) not in counted:
+                        if step not in made:
+                            made[step] = marks.new(step)
+                            made[step].found_late = True
+                            marks.retire(made[step])
+                        marks.put(node, made[step])
+
+
+def _by_step(nodes: Sequence[Node], starts: list[int]) -> dict[int, Node]:
+    """One node from each past step, by that step's age. `starts` ends with the start of the step that is closing."""
+    places = ((bisect_right(starts, node._sequence_nr()), node) for node in nodes)
+    return {len(starts) - place: node for place, node in places if 0 < place < len(starts)}
