@@ -63,4 +63,4 @@ def attach(
         on_finding=on_finding,
         sample_every=sample_every,
     )
-    return start(model, opt, settings)
+    return Watch(start(model, opt, settings))

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gradwatch.detectors import RULES
 from gradwatch.interrupts import pass_on
+from gradwatch.kinds import KINDS
 from gradwatch.messages import say
 from gradwatch.records import SEVERITIES, Finding, Severity
 from gradwatch.wording import printable
@@ -101,10 +101,10 @@ def _warn(text: str) -> None:
 
 
 def check_kind(kind: str) -> str:
-    if kind not in RULES:
-        close = difflib.get_close_matches(kind, RULES, n=1)
+    if kind not in KINDS:
+        close = difflib.get_close_matches(kind, KINDS, n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
-        raise ValueError(f"names the unknown kind {kind!r}{hint}; expected one of {', '.join(RULES)}")
+        raise ValueError(f"names the unknown kind {kind!r}{hint}; expected one of {', '.join(KINDS)}")
     return kind
 
 

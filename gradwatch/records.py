@@ -1,4 +1,4 @@
-"""The plain, frozen data through which probes, detectors and sinks meet.
+"""The plain, frozen data through which probes, rules and sinks meet.
 
 Nothing here refers to a tensor, so any thread may read it. Unknown is None, never 0.
 """
@@ -14,6 +14,8 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Shape = tuple[int, ...]
 RunState = Literal["running", "finished", "failed"]
+# The cause under which a rule reports a finding whose holder is not known yet.
+UNNAMED = ""
 
 
 def at_least(severity: Severity, threshold: Severity) -> bool:
@@ -71,10 +73,10 @@ class FindingError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Rule:
+class Kind:
     """A kind of finding, with the text that `gradwatch explain` and the docs show."""
 
-    kind: str
+    name: str
     family: Literal["leak", "desync", "memory"]
     summary: str
     meaning: str
@@ -93,9 +95,9 @@ class Rule:
         site: Site | None = None,
         notes: tuple[str, ...] | list[str] = (),
     ) -> Finding:
-        """The ledger stamps the step and the number."""
+        """The step and the number are stamped on it when it is reported."""
         return Finding(
-            self.kind,
+            self.name,
             severity,
             printable(subject),
             printable(message),

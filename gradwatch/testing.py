@@ -40,7 +40,8 @@ def expect_healthy(
     crash = None
     # Without a folder of its own, the first warning would start a run log in the working directory.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        watch = start(model, opt, Settings(port=None, log_dir=Path(folder), ignore=ignored, sample_every=1))
+        agent = start(model, opt, Settings(port=None, log_dir=Path(folder), ignore=ignored, sample_every=1))
+        watch = Watch(agent)
         try:
             with watch:
                 yield watch
@@ -50,7 +51,7 @@ def expect_healthy(
             crash = error
     if diagnoses := _diagnoses(watch, fail_on):
         raise AssertionError(diagnoses) from crash
-    if not (watch._agent and watch._agent.saw_model_in_use):
+    if not agent.saw_model_in_use:
         raise AssertionError("gradwatch saw no forward or optimizer step of this model, so nothing was checked")
 
 

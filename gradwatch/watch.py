@@ -21,7 +21,7 @@ class Watch:
     @property
     def findings(self) -> list[Finding]:
         """Oldest first, resolved ones included; at most 256."""
-        return list(self._agent.ledger.findings) if self._agent else []
+        return list(self._agent.findings.all) if self._agent else []
 
     @property
     def latest(self) -> StepRecord | None:

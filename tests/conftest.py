@@ -4,11 +4,24 @@ import sys
 import threading
 
 import pytest
+import torch
 
-# Before any test imports gradwatch, and inherited by subprocesses.
+import gradwatch
+from gradwatch import messages
+from gradwatch.core.agent import agents
+from gradwatch.probes.memory import nvml
+from tests.kit import eventful_run, mlp
+from tests.standins import fake_nvml
+from tests.standins.fake_cuda import FakeCuda
+from tests.support import program
+
+# Inherited by subprocesses.
 os.environ["GRADWATCH_RAISE_INTERNAL"] = "1"
 os.environ["GRADWATCH_METRICS_PORT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+# Tests read a message straight after its step, however busy the machine is.
+messages._PATIENCE_SECONDS = 30
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -23,10 +36,48 @@ def own_folder(tmp_path, monkeypatch):
 def no_watch_outlives_its_test():
     before = set(threading.enumerate())
     yield
-    if module := sys.modules.get("gradwatch.core.agent"):
-        for agent in module.agents():
-            agent.close()
+    for agent in agents():
+        agent.close()
     for thread in set(threading.enumerate()) - before:
         if thread.name.startswith("gradwatch-"):
             thread.join(30)
             assert not thread.is_alive(), f"{thread.name} outlived its test"
+
+
+@pytest.fixture(autouse=True)
+def clean_process():
+    torch.manual_seed(0)
+    interval = sys.getswitchinterval()
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.fixture(params=[True, False], ids=["faulty", "fixed"])
+def faulty(request):
+    return request.param
+
+
+@pytest.fixture
+def watched():
+    """A small network, its optimizer and their watch."""
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters(), lr=1e-2)
+    return model, opt, gradwatch.attach(model, opt)
+
+
+@pytest.fixture(scope="module")
+def bare():
+    """The weights of `eventful_run` unwatched."""
+    return eventful_run(lambda *_: None)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return FakeCuda().install(monkeypatch.setattr)
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """A library of its own for each test, so that none inherits another's variables."""
+    monkeypatch.setattr(nvml, "POLL_SECONDS", 0.01)
+    return fake_nvml.install(fake_nvml.build(tmp_path, compiler=program("gcc")), monkeypatch.setattr)

@@ -1,19 +1,16 @@
-"""Writes docs/findings.md from the text beside each rule: python -m tools.findings_page."""
+"""docs/findings.md, from the text beside each rule."""
 
 from __future__ import annotations
 
 import textwrap
-from pathlib import Path
+from collections.abc import Sequence
 
-from gradwatch.detectors import RULES
-from gradwatch.records import Rule
-
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "findings.md"
+from gradwatch.records import Kind
 
 _INTRODUCTION = """\
 # Findings
 
-<!-- Written by `python -m tools.findings_page` from gradwatch/detectors/. -->
+<!-- Written by `python -m tools.generate` from gradwatch/rules/. -->
 
 A finding has a kind, a severity, a subject, a line of your code and a fix. **Critical** means that training is wrong
 or will die. A **warning** is waste, or likely wrong. **Info** is worth knowing, and is logged only at level INFO.
@@ -22,26 +19,22 @@ a section of this page, and [`ignore`](settings.md) silences a kind.
 """
 
 
-def render() -> str:
-    rows = [f"| [`{kind}`](#{kind}) | {rule.summary} |" for kind, rule in RULES.items()]
+def render(kinds: Sequence[Kind]) -> str:
+    rows = [f"| [`{kind.name}`](#{kind.name}) | {kind.summary} |" for kind in kinds]
     table = "\n".join(["| Kind | What it is |", "|---|---|", *rows, ""])
-    return "\n".join([_INTRODUCTION, table, *map(_section, RULES.values())])
+    return "\n".join([_INTRODUCTION, table, *map(_section, kinds)])
 
 
-def _section(rule: Rule) -> str:
+def _section(kind: Kind) -> str:
     parts = [
-        f"## {rule.kind}",
-        _wrap(rule.meaning),
-        _wrap(f"**Why it hurts.** {rule.harm}"),
-        f"```\n# Before\n{rule.before}\n\n# After\n{rule.after}\n```",
-        _wrap(f"**False alarms.** {rule.false_alarms}"),
+        f"## {kind.name}",
+        _wrap(kind.meaning),
+        _wrap(f"**Why it hurts.** {kind.harm}"),
+        f"```\n# Before\n{kind.before}\n\n# After\n{kind.after}\n```",
+        _wrap(f"**False alarms.** {kind.false_alarms}"),
     ]
     return "\n\n".join(parts) + "\n"
 
 
 def _wrap(text: str) -> str:
     return textwrap.fill(text, 120, break_on_hyphens=False)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render())

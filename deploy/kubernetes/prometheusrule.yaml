@@ -1,4 +1,4 @@
-# Generated from deploy/prometheus/alerts.yml by `python -m tools.dashboards`. Do not edit.
+# Generated from deploy/prometheus/alerts.yml by `python -m tools.generate`. Do not edit.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -49,8 +49,9 @@ spec:
             min_over_time(gradwatch:rank:memory_bytes[10m])
             / (max_over_time(gradwatch:rank:memory_bytes[10m] offset 1h) > 0)
 
+        # `python -m tools.generate` keeps the kinds of this alert and the next up to date.
         - alert: GradwatchLeak
-          expr: gradwatch:finding:open{kind=~"graph_leak|graph_growth|tensor_leak|host_leak|hook_leak"}
+          expr: gradwatch:finding:open{kind=~"graph_growth|graph_leak|tensor_leak|host_leak|hook_leak"}
           # No severity here: the alert carries the finding's own.
           annotations:
             summary: >-
@@ -60,13 +61,14 @@ spec:
               {{- else if eq $labels.kind "graph_growth" }}makes each backward longer
               {{- else if eq $labels.kind "tensor_leak" }}piles up tensors
               {{- else if eq $labels.kind "hook_leak" }}piles up hooks
-              {{- else }}piles up host memory{{ end }} [{{ $labels.kind }}]
+              {{- else if eq $labels.kind "host_leak" }}piles up host memory
+              {{- else }}leaks{{ end }} [{{ $labels.kind }}]
             description: The job's log has the fix. `gradwatch explain {{ $labels.kind }}` gives the background.
             runbook: docs/runbook.md#gradwatchleak
 
         - alert: GradwatchDesync
           expr: |
-            gradwatch:finding:open{kind=~"stale_graph|grad_mismatch|state_mismatch|layer_mismatch|stale_parameter|untracked_parameter|unregistered_parameter|shared_parameter|pruned_regrowth|inplace_modified|graph_reused"}
+            gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|pruned_regrowth"}
           annotations:
             summary: >-
               run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`

@@ -6,8 +6,8 @@ import argparse
 import textwrap
 
 from gradwatch.config import check_kind
-from gradwatch.detectors import RULES
-from gradwatch.records import Rule
+from gradwatch.kinds import KINDS
+from gradwatch.records import Kind
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -25,20 +25,20 @@ def _kind(text: str) -> str:
 
 def _explain(options: argparse.Namespace) -> int:
     if options.kind:
-        print(_describe(RULES[options.kind]))
+        print(_describe(KINDS[options.kind]))
     else:
-        width = max(map(len, RULES))
-        print("\n".join(f"{kind:{width}}  {rule.summary}" for kind, rule in RULES.items()))
+        width = max(map(len, KINDS))
+        print("\n".join(f"{name:{width}}  {kind.summary}" for name, kind in KINDS.items()))
     return 0
 
 
-def _describe(rule: Rule) -> str:
+def _describe(kind: Kind) -> str:
     sections = {
-        "What it means": textwrap.fill(rule.meaning, 96),
-        "Why it hurts": textwrap.fill(rule.harm, 96),
-        "Before": rule.before,
-        "After": rule.after,
-        "False alarms": textwrap.fill(rule.false_alarms, 96),
+        "What it means": textwrap.fill(kind.meaning, 96),
+        "Why it hurts": textwrap.fill(kind.harm, 96),
+        "Before": kind.before,
+        "After": kind.after,
+        "False alarms": textwrap.fill(kind.false_alarms, 96),
     }
     parts = [f"{title}\n{textwrap.indent(text, '    ')}" for title, text in sections.items()]
-    return "\n\n".join([f"{rule.kind}: {rule.summary}", *parts])
+    return "\n\n".join([f"{kind.name}: {kind.summary}", *parts])

@@ -1,4 +1,4 @@
-"""One watch's wiring: events in, under a lock and a guard; findings out, to the user and the sinks."""
+"""One watch: wires the step path to the user and the sinks, and ends it."""
 
 from __future__ import annotations
 
@@ -10,166 +10,134 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from gradwatch import messages
 from gradwatch.config import Settings
-from gradwatch.core.findings import Ledger
+from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
-from gradwatch.core.identity import identify
-from gradwatch.core.step_path import Observer
-from gradwatch.cruise import Cruise, steps_ahead
-from gradwatch.guard import Guard
-from gradwatch.monitors.context import Context
-from gradwatch.monitors.inspector import Inspector
+from gradwatch.core.identity import identify, local_rank
+from gradwatch.core.step_path import StepPath
+from gradwatch.interrupts import tolerating
 from gradwatch.probes import hooks
 from gradwatch.probes.models import named_modules, unwrap_compiled
 from gradwatch.records import FindingError, Identity, Repair, RunState, ShapeChange, Sink, Status, StepRecord, at_least
-from gradwatch.repair import resync as repair
+from gradwatch.repair.resync import resync
+from gradwatch.rules.base import Rule
 from gradwatch.sinks import console
 from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.runlog import RunLog
 from gradwatch.sinks.server import Endpoint
-from gradwatch.tracking.step import Lane
+from gradwatch.tracking.run import Run
 
 on_start: list[Callable[[Agent], None]] = []
 _agents: list[Agent] = []
 _without_overrides = torch._C.DisableTorchFunction
+_CLOSER = "gradwatch-close"
 
 
 def agents() -> list[Agent]:
     return list(_agents)
 
 
-class _Lanes(threading.local):
-    lane: Lane | None = None
+def wait_for_closing() -> None:
+    """For watches that ended inside the training loop. Each of their waits is bounded."""
+    for thread in threading.enumerate():
+        if thread.name == _CLOSER and thread is not threading.current_thread() and thread.is_alive():
+            thread.join()
 
 
 class Agent:
     def __init__(self, settings: Settings, name: str) -> None:
-        for other in agents():
-            other.close_if_empty()
-            other._end_cruise()
         taken = {other.identity.model for other in _agents}
         name = next(each for n in range(1, len(taken) + 2) if (each := f"{name}-{n}" if n > 1 else name) not in taken)
         self.settings = settings
         self.identity: Identity = identify(settings.run, name)
         self.history = History()
-        self.ledger = Ledger(settings, self._step)
-        self.stepped_in_backward = False
+        self.findings = Findings(settings, lambda: self.path.steps + 1)
+        self.run = Run(settings, self.identity, lambda module: hooks.cover(self.path, module))
+        self.path: StepPath = StepPath(self.run, self.findings, self.history, self._after_event)
         self._state: RunState = "running"
-        self._guard = Guard()
-        self._lock = threading.RLock()
-        self._lanes = _Lanes()
-        self._cruise: Cruise | None = None
-        self._overhead = 0.0
-        self._last_event: float | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
-        context = Context(settings, self.identity, self._guard, self.ledger.report, self._step)
-        self._inspector = Inspector(context, partial(hooks.cover, self))
-        self._observer = Observer(context, self._inspector, self.history)
-        self._lanes.lane = self._observer.new_lane()
-        endpoint = self._guard.run("server", Endpoint, self, settings, self._guard)
+        guard = self.run.guard
+        endpoint = guard.run("server", Endpoint, self, settings, guard, local_rank())
         self.url = endpoint.url if endpoint else None
+        kinds: list[Callable[..., Sink]] = [Pushgateway, RunLog] if settings.pushgateway else [RunLog]
         # The endpoint closes last, since it may wait for one more scrape.
-        kinds: list[Callable[[Agent, Settings, Guard], Sink]] = [Pushgateway] if settings.pushgateway else []
-        sinks = [
-            *(self._guard.run(kind.__name__, kind, self, settings, self._guard) for kind in (*kinds, RunLog)),
-            endpoint,
-        ]
+        sinks = [*(guard.run(kind.__name__, kind, self, settings, guard) for kind in kinds), endpoint]
         self._sinks: list[Sink] = [sink for sink in sinks if sink]
         _register(self)
-        hooks.add(self)
+        hooks.add(self.path)
         for callback in list(on_start):
             callback(self)
 
     def add_model(self, model: nn.Module) -> None:
-        with self._lock, _without_overrides():
-            self._end_cruise()
-            self._inspector.subjects.add(unwrap_compiled(model))
-            self._inspector.roster.note_model_change()
-            self._observer.sampler.insist(4)
+        with self.path.lock, _without_overrides():
+            self.run.models.add(unwrap_compiled(model))
+            self.run.optimizers.note_model_change()
+            self.run.sampler.insist(4)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        with self._lock:
-            self._end_cruise()
-            self._inspector.roster.join(optimizer, self._step(), given=True)
+        with self.path.lock:
+            self.run.optimizers.join(optimizer, self.path.steps + 1, given=True)
 
     def give_up(self, model: nn.Module) -> None:
         """Another watch takes this model, or a part of it."""
-        with self._lock:
-            self._end_cruise()
-            self._inspector.subjects.release({id(module) for _, module in named_modules(model)})
-        self.close_if_empty()
+        with self.path.lock:
+            self.run.models.release({id(module) for _, module in named_modules(model)})
 
     def close_if_empty(self) -> None:
-        if not any(any(view.modules()) for view in self._inspector.subjects.views):
-            self.close()
+        """It may be called from a forward or a step, so it waits for nothing."""
+        if not any(any(view.modules()) for view in self.run.models.views):
+            self.close(wait=False)
 
     @property
     def saw_model_in_use(self) -> bool:
         """A forward inside a compiled training step is not seen, but the optimizer's step is."""
-        return self._observer.saw_forward or (self._observer.steps > 0 and self._inspector.roster.any_owned)
-
-    def expects_backward(self) -> bool:
-        lane = self._lanes.lane
-        return lane is not None and bool(lane.views)
-
-    def handle(self, event: str, *details: Any) -> None:
-        started = time.perf_counter()
-        observer = self._observer
-        with self._lock, _without_overrides():
-            if self._state != "running":
-                return
-            if self._cruise:
-                self._end_cruise()
-            lane = self._lanes.lane
-            if lane is None:
-                lane = self._lanes.lane = observer.new_lane()
-            self._guard.run(event, getattr(observer, event), lane, *details)
-            self.stepped_in_backward = observer.stepped_in_backward
-            if event == "after_step" and not self.ledger.news and len(_agents) == 1:
-                self._guard.run("cruise", self._begin_cruise, lane)
-            self._last_event = ended = time.perf_counter()
-            self._overhead += ended - started
-        if self.ledger.news:
-            self._announce(may_raise=True)
-        if not self._inspector.subjects.views:
-            self.close()
+        return self.path.saw_forward or (self.path.steps > 0 and self.run.optimizers.any_owned)
 
     def resync(self, kept: Mapping[str, Mapping[int, Any]] | None) -> Repair:
-        inspector = self._inspector
-        with self._lock:
-            if self._state != "running":
+        path = self.path
+        with path.lock:
+            if not path.running:
                 raise RuntimeError("resync() needs a running watch, and this one has been detached")
-            self._end_cruise()
             with _without_overrides():
-                self._observer.poll(self._lanes.lane or self._observer.new_lane())
-            done = repair.resync(inspector.subjects, inspector.roster, kept)
-            inspector.repaired()
-            self._observer.sampler.insist(2)
+                path.poll(step := path.current_step())
+            done = resync(self.run.models, self.run.optimizers, kept)
+            self.run.coverage.forget_outsiders()
+            path.checks.rules.send(Rule.repaired, step)
+            self.run.sampler.insist(2)
         self._announce(may_raise=False)
         return done
 
-    def close(self, error: BaseException | None = None) -> None:
-        with self._lock:
-            if self not in _agents:
-                return
-            _agents.remove(self)
-            self._end_cruise()
-            hooks.remove(self)
-        try:
-            with self._lock, _without_overrides():
-                self._inspector.close(error)
-            self._announce(may_raise=False)
-        finally:
-            self._state = "failed" if error and not (isinstance(error, SystemExit) and not error.code) else "finished"
-            for sink in self._sinks:
-                self._guard.run(f"closing {type(sink).__name__}", sink.close)
+    def close(self, error: BaseException | None = None, wait: bool = True) -> None:
+        path = self.path
+        with path.lock:
+            ending = self in _agents
+            if ending:
+                path.running = False
+                _agents.remove(self)
+                hooks.remove(path)
+        if ending:
+            try:
+                with path.lock, _without_overrides():
+                    path.checks.close(path.current_step(), error)
+                self._announce(may_raise=False)
+            finally:
+                failed = error and not (isinstance(error, SystemExit) and not error.code)
+                self._state = "failed" if failed else "finished"
+                closer = threading.Thread(target=self._release, name=_CLOSER, daemon=True)
+                if not wait:
+                    with tolerating(RuntimeError):  # Python 3.12 starts no thread during exit
+                        closer.start()
+                if closer.ident is None:
+                    self._release()
+        elif wait:
+            wait_for_closing()
 
     def close_at_exit(self) -> None:
         # Python leaves an uncaught exception here; a prompt or a notebook also leaves those that the user survived.
@@ -178,26 +146,24 @@ class Agent:
         self.close(sys.exc_info()[1] or (error if fatal else None))
 
     def status(self) -> Status:
-        inspector, history, last_event, overhead = self._inspector, self.history, self._last_event, self._overhead
-        if cruise := self._cruise:
-            last_event, overhead = max(last_event or 0, cruise.last_event), overhead + cruise.seconds
+        run, history, last_event = self.run, self.history, self.path.last_event
         return Status(
             self.identity,
             self._state,
-            self._observer.steps,
+            self.path.steps,
             history.seconds,
             history.current(),
-            retained_graphs=inspector.graphs.retained if inspector.sees_graphs else None,
-            parameters=inspector.subjects.elements,
+            retained_graphs=run.graphs.retained if run.sees_graphs else None,
+            parameters=run.models.elements,
             shape_changes_total=history.shape_changes,
-            shape_digest=inspector.subjects.digest,
-            findings=self.ledger.findings,
-            probes=tuple(self._guard.probes.copy().items()),
-            overhead_seconds=overhead,
-            errors=self._guard.errors,
+            shape_digest=run.models.digest,
+            findings=self.findings.all,
+            probes=tuple(run.guard.probes.copy().items()),
+            overhead_seconds=self.path.seconds,
+            errors=run.guard.errors,
             last_activity=last_event and time.time() - (time.perf_counter() - last_event),
-            gpus=inspector.memory.gpus(),
-            forecasts=inspector.memory.forecasts(),
+            gpus=run.memory.gpus(),
+            forecasts=run.memory.forecasts(),
         )
 
     def recent(self) -> tuple[StepRecord, ...]:
@@ -209,36 +175,36 @@ class Agent:
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()
 
-    def _begin_cruise(self, lane: Lane) -> None:
-        if self._cruise is None and (steps := steps_ahead(self._observer, self._inspector, lane)):
-            self._cruise = Cruise(self._observer, self._inspector, self.history, self._guard, lane, steps)
-            hooks.set_shortcut(self._cruise)
-
-    def _end_cruise(self) -> None:
-        with self._lock:
-            if cruise := self._cruise:
-                # Only its own thread can take it out of the step that it is in.
-                cruise.steps_left = 0
-                if hooks.drop_shortcut(cruise) or not cruise.thread.is_alive():
-                    cruise.hand_over()
-                    self._cruise, self._overhead = None, self._overhead + cruise.seconds
-
-    def _step(self) -> int:
-        return self._observer.steps + 1
+    def _after_event(self) -> None:
+        self._announce(may_raise=True)
+        if not self.run.models.views:
+            self.close(wait=False)
 
     def _announce(self, may_raise: bool) -> None:
-        with self._lock:
-            news, self.ledger.news = self.ledger.news, []
-        settings, run = self.settings, self._guard.run
-        for finding, loud in news:
-            run("logging", console.say, finding, loud)
-            for sink in self._sinks:
-                run(type(sink).__name__, sink.emit, finding)
-            if loud and settings.on_finding:
-                run("on_finding", settings.on_finding, finding)
+        with self.path.lock:
+            news, self.findings.news = self.findings.news, []
+        settings, guarded, untold = self.settings, self.run.guard.run, list(news)
+        try:
+            while untold:
+                finding, loud = untold.pop(0)
+                guarded("logging", console.say, finding, loud)
+                for sink in self._sinks:
+                    guarded(type(sink).__name__, sink.emit, finding)
+                if loud and settings.on_finding:
+                    guarded("on_finding", settings.on_finding, finding)
+        finally:
+            # What an interruption leaves is told after the next event.
+            self.findings.news[:0] = untold
         for finding, _ in news if may_raise else ():
             if settings.raise_on and finding.resolved_step is None and at_least(finding.severity, settings.raise_on):
                 raise FindingError(finding)
+
+    def _release(self) -> None:
+        """Ends the watch's threads and sockets. This may wait for a last write, push or scrape."""
+        self.run.guard.run("closing memory", self.run.memory.close)
+        for sink in self._sinks:
+            self.run.guard.run(f"closing {type(sink).__name__}", sink.close)
+        messages.flush()
 
 
 _exit_handler_pid = 0
@@ -257,6 +223,7 @@ def _register(agent: Agent) -> None:
 def _close_all() -> None:
     for agent in agents():
         agent.close_at_exit()
+    wait_for_closing()
 
 
 if hasattr(os, "register_at_fork"):

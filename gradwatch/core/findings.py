@@ -7,11 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradwatch.config import Settings
-from gradwatch.records import Finding, at_least
+from gradwatch.records import UNNAMED, Finding, at_least
 
 MOST_FINDINGS = 256
-# The cause of a finding whose holder is not known yet.
-UNNAMED = ""
 
 
 class News(NamedTuple):
@@ -20,10 +18,10 @@ class News(NamedTuple):
     loud: bool
 
 
-class Ledger:
+class Findings:
     def __init__(self, settings: Settings, step: Callable[[], int]) -> None:
         # Replaced whole, so that other threads need no lock.
-        self.findings: tuple[Finding, ...] = ()
+        self.all: tuple[Finding, ...] = ()
         self.news: list[News] = []
         self._settings = settings
         self._step = step
@@ -53,7 +51,7 @@ class Ledger:
             self._open[scope] = set(wrong)
         while len(self._entries) > MOST_FINDINGS:
             del self._entries[min(self._entries, key=self._worth)]
-        self.findings = tuple(sorted(self._entries.values(), key=lambda finding: finding.number))
+        self.all = tuple(sorted(self._entries.values(), key=lambda finding: finding.number))
 
     def _put(self, scope: str, cause: str, finding: Finding, named: bool) -> None:
         known = self._entries.get((scope, cause))

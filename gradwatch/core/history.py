@@ -12,13 +12,6 @@ from gradwatch.records import ShapeChange, StepRecord
 _KEPT = 1024
 
 
-def record_of(fields: dict[str, Any]) -> StepRecord:
-    """Several times as quick as the frozen class's own constructor. Fields left out have the class's defaults."""
-    record = object.__new__(StepRecord)
-    record.__dict__.update(fields)
-    return record
-
-
 class History:
     def __init__(self) -> None:
         self.latest: StepRecord | None = None
@@ -30,17 +23,24 @@ class History:
         self._stride = 1
         self._samples: dict[str, Any] = {}
 
-    def add(self, record: StepRecord, samples: Mapping[str, Any] | None = None) -> None:
-        """`samples` are the record's sampled fields."""
+    def add(self, fields: dict[str, Any], samples: Mapping[str, Any] | None) -> StepRecord:
+        """Makes a record, several times as quickly as the frozen class would. Fields left out have their defaults."""
+        record = object.__new__(StepRecord)
+        record.__dict__.update(fields)
         if samples:
+            record.__dict__.update(samples)
             self._samples = {**self._samples, **{name: value for name, value in samples.items() if value is not None}}
         self.latest = record
         self.seconds += record.seconds
         self._recent.append(record)
         if not (record.step - 1) % self._stride:
-            self._timeline.append(record_of({**vars(record), **self._samples, "shape_changes": ()}))
+            filled = object.__new__(StepRecord)
+            filled.__dict__.update(fields, **self._samples)
+            filled.__dict__.pop("shape_changes", None)
+            self._timeline.append(filled)
             if len(self._timeline) == _KEPT:
                 self._timeline, self._stride = self._timeline[::2], self._stride * 2
+        return record
 
     def add_changes(self, step: int, changes: Iterable[ShapeChange]) -> None:
         for change in changes:

@@ -7,13 +7,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradwatch.config import Settings
-from gradwatch.core.agent import Agent, agents
+from gradwatch.core.agent import Agent, agents, wait_for_closing
 from gradwatch.probes import hooks
 from gradwatch.probes.models import model_name, named_modules, unwrap_compiled
-from gradwatch.watch import Watch
 
 
-def start(model: object, opt: object, settings: Settings) -> Watch:
+def start(model: object, opt: object, settings: Settings) -> Agent:
     models = [unwrap_compiled(_model(each)) for each in _listed(model)]
     if not models:
         raise ValueError("model must be a torch.nn.Module or a list of them, not an empty list")
@@ -21,8 +20,12 @@ def start(model: object, opt: object, settings: Settings) -> Watch:
     for each in models:
         watchers = {hooks.watcher_of(module) for _, module in named_modules(each)}
         for old in agents():
-            if old in watchers:
+            if old.path in watchers:
                 old.give_up(each)
+    for old in agents():
+        old.close_if_empty()
+    # A server that is about to close must not be shared, since it has the old watch's address and token.
+    wait_for_closing()
     agent = Agent(settings, model_name(models[0]))
     try:
         for each in models:
@@ -32,7 +35,7 @@ def start(model: object, opt: object, settings: Settings) -> Watch:
     except BaseException:
         agent.close()
         raise
-    return Watch(agent)
+    return agent
 
 
 def _listed(given: object) -> list[object]:

@@ -1,251 +1,325 @@
-"""Turns the hooks' events into steps, and decides which monitor looks at what, and when."""
+"""Turns the hooks' events into steps. Every step takes this one path.
+
+Between torch's kernels Python runs on cold caches, so an ordinary step makes few calls: it marks its graph, looks at
+the shapes, adds a record, and compares itself with the nearest wake. It calls no rule.
+"""
 
 from __future__ import annotations
 
-import time
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import chain
+from operator import itemgetter
+from time import perf_counter, process_time, time
+from types import FrameType
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from gradwatch.core.checks import Checks
+from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
-from gradwatch.monitors.context import Context
-from gradwatch.monitors.inspector import Inspector
-from gradwatch.probes import frames, hooks, private
-from gradwatch.records import ShapeChange, StepRecord
-from gradwatch.tracking.optimizers import Member, layout_of
-from gradwatch.tracking.sampling import Sampler
-from gradwatch.tracking.step import Lane, note_training
+from gradwatch.interrupts import pass_on
+from gradwatch.probes import frames, graph, hooks, private
+from gradwatch.probes.dynamo import opaque
+from gradwatch.probes.tensors import read_shape
+from gradwatch.records import ShapeChange
+from gradwatch.rules.base import Rule
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
+from gradwatch.tracking.run import Run
+from gradwatch.tracking.step import Step
+from gradwatch.tracking.threads import note_training
 
-# The share of the run's time that sampled work may take.
-_SAMPLING_SHARE = 0.002
-_WALKS_PER_STEP = 4
+P = ParamSpec("P")
+
 # Past this many calls of one optimizer on one backward, it is rather that the backwards cannot be seen.
 _CALLS_PER_BACKWARD = 16
 # With no optimizer in sight after this many backwards, each of them is taken for a round of training.
 _BACKWARDS_WITHOUT_OPTIMIZER = 8
 _BACKWARDS_WITHOUT_STEP = 1024
+# Within a step, a look at the whole model must be earned by calls that cover this share of it, or be this small.
+_SHARE_CALLED = 1 / 4
+_FEW_MODULES = 64
+_MOST_CHANGES = 4096
+
+_thread = hooks.this_thread
+_without_overrides = torch._C.DisableTorchFunction
+_dereference = weakref.ref.__call__
+_tensors_of = itemgetter("params")
 
 
-class Observer:
-    """Each public method below `lane` is an event from `probes.hooks`. The agent calls them one at a time."""
+class _Steps(threading.local):
+    step: Step | None = None
 
-    def __init__(self, context: Context, inspector: Inspector, history: History) -> None:
+
+class StepPath:
+    """Its events are those of `hooks.Watcher`. `on_news` is called, outside the lock, when the agent has work."""
+
+    def __init__(self, run: Run, findings: Findings, history: History, on_news: Callable[[], None]) -> None:
+        self.lock = threading.RLock()
+        self.running = True
         self.steps = 0
         self.saw_forward = False
-        self.stepped_in_backward = False
-        self.sampler = Sampler(context.settings.sample_every, _SAMPLING_SHARE)
-        self._run = context.guard.run
-        self._inspector = inspector
-        self._subjects, self._roster, self._graphs = inspector.subjects, inspector.roster, inspector.graphs
-        self._history = history
-        self._cpu_at_start = time.process_time()
-        self.node_counter: Callable[[], int | None] = (
-            (lambda: None) if private.missing("node_count") else private.find("_C._autograd._get_sequence_nr")
+        self.stepped_in_backward: TrackedOptimizer | None = None
+        # The time spent in events, and when the last one ended, by `perf_counter`.
+        self.seconds = 0.0
+        self.last_event: float | None = None
+        self.checks = Checks(run, findings.report, lambda error: self.handle(self.update_failed, error))
+        self.after_forward = run.graphs.after_forward
+        run.graphs.on_validation_batch = lambda step, nodes: self.checks.rules.send(Rule.validation_batch, step, nodes)
+        self._run, self._findings, self._history, self._on_news = run, findings, history, on_news
+        self._models, self._optimizers, self._graphs = run.models, run.optimizers, run.graphs
+        self._sampler, self._wakes = run.sampler, run.wakes
+        self._cpu_at_start = process_time()
+        self._node_counter: Callable[[], int | None] = (
+            private.find("_C._autograd._get_sequence_nr") if run.guard.probes["node_count"] else lambda: None
         )
         self._changes: list[ShapeChange] = []
-        self.backwards = 0
-        self._backward_lane: Lane | None = None
-        self._member_in_backward: Member | None = None
+        self._backwards = 0
+        self._in_backward: Step | None = None
+        self._local = _Steps()
+        self.current_step()
 
-    def new_lane(self) -> Lane:
-        return Lane(self.node_counter())
+    def current_step(self) -> Step:
+        step = self._local.step = self._local.step or Step(self._node_counter())
+        step.number = self.steps + 1
+        return step
 
-    def poll(self, lane: Lane) -> bool:
-        """Looks for changed parameters and buffers. True if there was news, which makes this a sampled step."""
-        if self._subjects.unchanged() or frames.in_functional_call():
+    @opaque
+    def handle(self, event: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if _thread.busy:
+            return
+        started = perf_counter()
+        try:
+            _thread.busy = True
+            with self.lock, _without_overrides():
+                if not self.running:
+                    return
+                step = self._local.step or self.current_step()
+                step.number = self.steps + 1
+                try:
+                    event(step, *args, **kwargs)
+                except Exception as error:
+                    if self._run.guard.failed(event.__name__, error):
+                        raise
+                self.last_event = ended = perf_counter()
+                self.seconds += ended - started
+            if self._findings.news or not self._models.views:
+                self._on_news()
+        finally:
+            _thread.busy = False
+
+    def expects_backward(self) -> bool:
+        step = self._local.step
+        return step is not None and bool(step.views)
+
+    def registered(self, step: Step, module: nn.Module, key: str) -> None:
+        self._models.note_assignment(module, key)
+
+    def before_forward(self, step: Step, module: nn.Module) -> None:
+        models, key = self._models, id(module)
+        if step.backwards and not self.steps and self._is_unclocked():
+            self._close_round(step)
+        if not step.open:
+            self._open(step, key)
+        elif step.sampled or step.batches != 1:
+            # Models are pruned after validation, and after a forward that was caught failing.
+            size, enough = models.sizes.get(key, 0), (len(models.sizes) - _FEW_MODULES) * _SHARE_CALLED
+            step.modules_called += size
+            step.first_called = step.first_called or key
+            if (step.modules_called if key == step.first_called else size) >= enough:
+                step.modules_called = 0
+                if not models.unchanged() and self.rescan(step):
+                    self.checks.step_opened(step, True, self._mean_step_seconds())
+        step.trailing, self.saw_forward = False, True
+        if (view := models.view_of.get(key)) and view not in step.views and torch.is_grad_enabled():
+            step.views.add(view)
+            view.trainer = view.trainer or step.thread
+        if step.sampled and (wrapper := DistributedDataParallel._active_ddp_module) is not None:
+            models.note_wrapper(wrapper)
+
+    def forward_failed(self, step: Step, error: Exception) -> None:
+        self.checks.failed(step, "forward", error, self.poll(step))
+
+    def before_backward(
+        self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None, caller: FrameType
+    ) -> None:
+        if not step.open:
+            self._open(step)
+        if not step.backward_position:
+            note_training(step.thread)
+        for view in step.views:
+            view.trainer = step.thread
+        step.views.clear()
+        step.stepped.clear()
+        step.trailing = False
+        step.backwards += 1
+        self._backwards += 1
+        self._in_backward = step
+        step.earlier_backward_position, step.backward_position = step.backward_position, frames.user_position(caller)
+        graphs, nodes = self._graphs, graph.root_nodes(roots)
+        mark = step.mark = step.mark or graphs.marks.new(graphs.round)
+        mark.freed = not keeps_graph
+        for node in nodes if mark.weight else ():
+            node.metadata.setdefault(graphs.marks.key, mark)
+        # Only a walk shows whether this backward uses the batches that have piled up.
+        piled_up = step.batch_mark or any(map(_dereference, graphs.waiting))
+        if nodes and (step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round):
+            self.checks.walk(step, nodes, inputs)
+        step.batches, step.batch_mark = 0, None
+
+    def backward_failed(self, step: Step, roots: Sequence[Any], error: Exception) -> None:
+        self.stepped_in_backward = None
+        self.checks.failed(step, "backward", error, self.poll(step), graph.root_nodes(roots))
+
+    def after_backward(self, step: Step) -> None:
+        """Only where optimizers stepped inside it."""
+        if step is self._in_backward and (tracked := self.stepped_in_backward):
+            self.stepped_in_backward = None
+            if step.sampled and (optimizer := tracked.reference()) is not None:
+                self.checks.before_update(step, tracked, optimizer, has_closure=True)
+            self._close(step)
+
+    def before_update(self, step: Step, optimizer: Optimizer, has_closure: bool, caller: FrameType | None) -> None:
+        optimizers, groups = self._optimizers, optimizer.param_groups
+        tracked = optimizers.by_id.get(id(optimizer))
+        if tracked is None or tracked.reference() is not optimizer:
+            tracked = optimizers.join(optimizer, step.number)
+        # Its state is replaced when a checkpoint is loaded. Only a resize can break this step, so after a lone
+        # forward the optimizer's shapes stand in for a second look at the model.
+        layout: list[object] = [id(optimizer.state), *map(len, map(_tensors_of, groups))]
+        try:
+            layout += map(read_shape, chain.from_iterable(map(_tensors_of, groups))) if tracked.owned else ()
+        except RuntimeError as error:  # a nested tensor has no shape
+            pass_on(error)
+        if changed := layout != tracked.layout:
+            tracked.layout = layout
+            optimizers.refresh(tracked, optimizer)
+        if not tracked.owned and self._is_foreign(step):
+            if (changed or step.sampled) and (step.open or step.trailing):
+                self.checks.foreign_update(step, tracked, optimizer)
+            return
+        tracked.position, tracked.backwards = frames.user_position(caller), self._backwards
+        if hooks.graph_task() != -1:  # inside a backward, perhaps on one of autograd's threads
+            self.stepped_in_backward, tracked.last_step = tracked, step.number
+            return
+        if has_closure or step.stepped.get(tracked, 0) >= _CALLS_PER_BACKWARD:
+            step.trailing = False
+        if not step.open and not step.trailing:
+            self._open(step)
+        elif (step.sampled or changed or step.forwards > 1) and len(step.stepped) < FEW_OPTIMIZERS:
+            self.poll(step)
+        number = self.steps + step.open
+        tracked.last_step, tracked.sequence = number, self._node_counter() or 0
+        # An optimizer that steps seldom may never meet a sampled step.
+        overdue = number - tracked.audited_step > 2 * self._sampler.interval
+        if step.sampled or changed or overdue or tracked.audited_generation != self._models.generation:
+            if changed and (tracked.audited_step or tracked.joined_step == step.number):
+                self._sampler.insist()
+            tracked.audited_step, tracked.audited_generation = number, self._models.generation
+            self.checks.before_update(step, tracked, optimizer, has_closure)
+
+    def update_failed(self, step: Step, error: Exception) -> None:
+        """Only where a rule expected it."""
+        self.checks.failed(step, "update", error, False)
+
+    def after_update(self, step: Step, optimizer: Optimizer) -> None:
+        tracked = self._optimizers.by_id.get(id(optimizer))
+        if tracked is None or (not tracked.owned and self._is_foreign(step)) or hooks.graph_task() != -1:
+            return
+        if step.awaits_closure is tracked:
+            step.awaits_closure = None
+            self.checks.after_closure(step, tracked, optimizer)
+        step.stepped[tracked] = step.stepped.get(tracked, 0) + 1
+        if step.open:
+            self._close(step)
+            step.trailing = step.backwards > 0
+            if not step.trailing:
+                step.stepped.clear()
+
+    def poll(self, step: Step) -> bool:
+        return not self._models.unchanged() and self.rescan(step)
+
+    def rescan(self, step: Step) -> bool:
+        """Records how the models have changed. True if there is news; news of a parameter gets the step sampled."""
+        if frames.in_functional_call():
             return False
-        step = self.steps + 1
-        changes = self._subjects.rescan(step)
-        self._changes += changes[: max(4096 - len(self._changes), 0)]
-        self._history.add_changes(step, changes)
+        changes = self._models.rescan(step.number)
+        self._changes += changes[: max(_MOST_CHANGES - len(self._changes), 0)]
+        self._history.add_changes(step.number, changes)
         # Some layers assign a buffer anew in every forward.
         news = [change for change in changes if not (change.is_buffer and change.old_shape == change.new_shape)]
         if news:
-            self._roster.note_model_change()
-            self._run("layers", self._inspector.layers.note, news)
+            self._optimizers.note_model_change()
+            self.checks.rules.send(Rule.model_changed, step, news)
             if any(not change.is_buffer for change in news):
-                lane.sampled = True
-                self.sampler.insist()
+                step.sampled = True
+                self._sampler.insist()
         return bool(news)
 
-    def registered(self, lane: Lane, module: nn.Module, key: str) -> None:
-        self._subjects.note_assignment(module, key)
-
-    def before_forward(self, lane: Lane, module: nn.Module) -> None:
-        if lane.backwards and not self.steps and self._is_unclocked():
-            self._close_round(lane)
-        if not lane.open:
-            self._open(lane, at_forward=True)
-        elif lane.sampled or lane.batches != 1:
-            # Models are pruned after validation, and after a forward that was caught failing.
-            self._poll_within_step(lane)
-        lane.trailing, self.saw_forward = False, True
-        if (view := self._subjects.view_of(module)) and view not in lane.views and torch.is_grad_enabled():
-            lane.views.add(view)
-            view.trainer = view.trainer or lane.thread
-        if lane.sampled and (wrapper := DistributedDataParallel._active_ddp_module) is not None:
-            self._subjects.note_wrapper(wrapper)
-
-    def after_forward(self, lane: Lane, module: nn.Module, output: Any) -> None:
-        if batch := self._graphs.after_forward(lane, module, output):
-            self._run("graph leaks", self._inspector.leaks.after_validation_batch, lane, batch)
-
-    def forward_failed(self, lane: Lane, error: Exception) -> None:
-        self.poll(lane)
-        self._inspector.forward_failed(error)
-
-    def before_backward(
-        self, lane: Lane, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None
-    ) -> None:
-        """`inputs` are those of `autograd.grad`; None for a backward that accumulates."""
-        if not lane.open:
-            self._open(lane)
-        if not lane.backward_position:
-            note_training(lane.thread)
-        for view in lane.views:
-            view.trainer = lane.thread
-        lane.views.clear()
-        lane.stepped.clear()
-        lane.trailing = False
-        lane.backwards += 1
-        self.backwards += 1
-        self._backward_lane = lane
-        lane.earlier_backward_position, lane.backward_position = lane.backward_position, frames.user_position()
-        graphs = self._graphs
-        nodes = graphs.before_backward(lane, roots, keeps_graph)
-        wanted = lane.sampled or self._inspector.growth.wants_walk or graphs.must_walk(lane)
-        if wanted and nodes and (lane.walked is None or lane.walked.walks < _WALKS_PER_STEP):
-            started = time.perf_counter()
-            self._inspector.inspect_graph(lane, nodes, inputs)
-            lane.sampling_seconds += time.perf_counter() - started
-        graphs.end_batches(lane)
-
-    def backward_failed(self, lane: Lane, roots: Sequence[Any], error: Exception) -> None:
-        if self.poll(lane):
-            self._inspector.note_resizes()
-        self.stepped_in_backward = False
-        self._inspector.backward_failed(lane, roots, error)
-
-    def after_backward(self, lane: Lane) -> None:
-        if lane is self._backward_lane and (member := self._member_in_backward):
-            self.stepped_in_backward, self._member_in_backward = False, None
-            if lane.sampled and (optimizer := member.reference()) is not None:
-                self._inspector.inspect_optimizer(lane, member, optimizer, closure=True)
-            self._close(lane)
-
-    def before_step(self, lane: Lane, optimizer: Optimizer, has_closure: bool) -> None:
-        member = self._roster.get(optimizer)
-        changed = member is None or layout_of(optimizer) != member.layout
-        if member is None or changed:
-            member = self._roster.join(optimizer, self.steps + 1)
-        if self._is_foreign(lane, member):
-            if changed or lane.sampled:
-                self._inspector.inspect_foreign(lane, member, optimizer)
-            return
-        member.position, member.backwards = frames.user_position(), self.backwards
-        if hooks.in_backward():  # perhaps on one of autograd's threads
-            self.stepped_in_backward, self._member_in_backward, member.last_step = True, member, self.steps + 1
-            return
-        if has_closure or lane.stepped.count(member) >= _CALLS_PER_BACKWARD:
-            lane.trailing = False
-        if not lane.open and not lane.trailing:
-            self._open(lane)
-        else:
-            self.poll(lane)
-        step = self.steps + lane.open
-        # An optimizer that steps seldom may never meet a sampled step.
-        overdue = step - member.audited_step > 2 * self.sampler.interval
-        if changed:
-            self.sampler.insist()
-        member.last_step, member.sequence = step, self.node_counter() or 0
-        if lane.sampled or changed or overdue or member.audited_generation != self._subjects.generation:
-            started = time.perf_counter()
-            self._subjects.claim(optimizer)
-            member.audited_step, member.audited_generation = step, self._subjects.generation
-            if self._inspector.inspect_optimizer(lane, member, optimizer, has_closure):
-                self._audit_again(member)
-            lane.sampling_seconds += time.perf_counter() - started
-
-    def after_step(self, lane: Lane, optimizer: Optimizer) -> None:
-        member = self._roster.get(optimizer)
-        if member is None or self._is_foreign(lane, member) or hooks.in_backward():
-            return
-        if lane.audit_after is member:
-            lane.audit_after = None
-            if self._inspector.audit(lane, member, optimizer):
-                self._audit_again(member)
-        lane.stepped.append(member)
-        if lane.open:
-            saw_backward = lane.backwards > 0
-            self._close(lane)
-            lane.trailing = saw_backward
-            if not saw_backward:
-                lane.stepped.clear()
-
-    def _audit_again(self, member: Member) -> None:
-        member.audited_generation = -1
-        self.sampler.insist()
-
-    def _is_foreign(self, lane: Lane, member: Member) -> bool:
+    def _is_foreign(self, step: Step) -> bool:
         """An optimizer with none of the model's parameters counts only where it is the sole one, as with masters."""
-        return not member.owned and (self._roster.any_owned or not (lane.views or lane.mark or lane.trailing))
+        return self._optimizers.any_owned or not (step.views or step.mark or step.trailing)
 
     def _is_unclocked(self) -> bool:
-        expected = self._roster.any_owned and not private.missing("step")
-        return self.backwards >= (_BACKWARDS_WITHOUT_STEP if expected else _BACKWARDS_WITHOUT_OPTIMIZER)
-
-    def _open(self, lane: Lane, at_forward: bool = False) -> None:
-        lane.open, lane.walked, lane.backwards = True, None, 0
-        if lane.sampled and self.steps:
-            self.sampler.spent(lane.sampling_seconds, self.steps, self._mean_step_seconds())
-        lane.sampling_seconds = 0.0
-        if lane.started is None:
-            lane.started = time.perf_counter()
-        lane.sampled = self.sampler.due(self._graphs.round)
-        changed = self.poll(lane) and at_forward
-        if lane.sampled or self._inspector.growth.wants_tags:
-            self._inspector.open_step(lane, changed, self.sampler, self._mean_step_seconds())
-
-    def _poll_within_step(self, lane: Lane) -> None:
-        if self.poll(lane):
-            self._inspector.open_step(lane, True, self.sampler, self._mean_step_seconds())
+        expected = self._optimizers.any_owned and self._run.guard.probes["step"]
+        return self._backwards >= (_BACKWARDS_WITHOUT_STEP if expected else _BACKWARDS_WITHOUT_OPTIMIZER)
 
     def _mean_step_seconds(self) -> float:
         """Time spent waiting, for data or for a shared core, does not pay for sampling."""
-        return min(self._history.seconds, time.process_time() - self._cpu_at_start) / max(self.steps, 1)
+        return min(self._history.seconds, process_time() - self._cpu_at_start) / max(self.steps, 1)
 
-    def _close_round(self, lane: Lane) -> None:
-        self._inspector.close_round(lane)
-        self.sampler.spent(1.0, self._graphs.round, 0.0)
-        lane.open, lane.backwards = False, 0
+    def _open(self, step: Step, called: int = 0) -> None:
+        """`called` is the id of the module, if a forward opens the step."""
+        sampler, round_ = self._sampler, self._graphs.round
+        step.open, step.walked, step.backwards = True, None, 0
+        step.first_called, step.modules_called = called, 0
+        if step.sampled and self.steps:
+            sampler.spent(step.sampling_seconds, self.steps, self._mean_step_seconds())
+        step.sampling_seconds = 0.0
+        step.started = step.started or perf_counter()
+        step.sampled = round_ >= sampler.next_step and sampler.due(round_)
+        changed = not self._models.unchanged() and self.rescan(step) and bool(called)
+        if step.sampled or round_ >= self._wakes.round:
+            self.checks.step_opened(step, changed, self._mean_step_seconds())
 
-    def _close(self, lane: Lane) -> None:
-        now, sequence, inspector = time.perf_counter(), self.node_counter(), self._inspector
-        lane.open = False
-        if lane.sampled and inspector.side_graphs.is_due(self.steps):
-            self._run("side graphs", inspector.side_graphs.look, lane, self._history.recent())
-        inspector.close_round(lane)
-        devices, pinned = inspector.memory.allocator()
-        step = self.steps + 1
-        samples = inspector.sample(lane, step, devices) if lane.sampled or inspector.census.next_look == step else {}
-        record = StepRecord(
-            step,
-            time.time(),
-            now - (lane.started or now),
-            None if sequence is None or lane.sequence is None else sequence - lane.sequence,
-            self._graphs.retained if inspector.sees_graphs else None,
-            tuple(self._changes),
-            devices,
-            pinned,
-            **samples,
-        )
-        self._changes.clear()
-        lane.started, lane.sequence = now, sequence
-        if devices or samples:
-            self._run("memory", inspector.memory.observe, record)
-        self._history.add(record, samples)
-        self.steps = step
+    def _close_round(self, step: Step) -> None:
+        self._graphs.close_round(step)
+        self.checks.step_closed(step)
+        self._sampler.spent(1.0, self._graphs.round, 0.0)
+        step.open, step.backwards = False, 0
+
+    def _close(self, step: Step) -> None:
+        run, graphs, wakes = self._run, self._graphs, self._wakes
+        now, sequence = perf_counter(), self._node_counter()
+        step.open = False
+        if step.sampled and run.unmarked_graphs.is_due(self.steps):
+            run.guard.run("unmarked graphs", run.unmarked_graphs.look, step, self._history.recent())
+        graphs.close_round(step)
+        fields: dict[str, Any] = {
+            "step": step.number,
+            "time": time(),
+            "seconds": now - (step.started or now),
+            "nodes_built": None if sequence is None or step.sequence is None else sequence - step.sequence,
+            "retained_graphs": graphs.retained if run.sees_graphs else None,
+        }
+        if self._changes:
+            fields["shape_changes"], self._changes = tuple(self._changes), []
+        if on_device := torch.cuda.is_initialized():
+            fields["devices"], fields["pinned_bytes"] = run.memory.read_devices()
+        samples = None
+        if step.sampled or run.holders.next_look == step.number:
+            samples = self.checks.sample(step)
+        elif graphs.round > wakes.round or not wakes.few_graphs < graphs.retained < wakes.many_graphs:
+            self.checks.step_closed(step)
+        step.started, step.sequence = now, sequence
+        record = self._history.add(fields, samples)
+        try:
+            if on_device or samples:
+                self.checks.follow_memory(step, record)
+        finally:
+            self.steps = step.number

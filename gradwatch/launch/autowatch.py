@@ -74,26 +74,28 @@ class AutoWatch:
 
     def _install(self) -> None:
         from gradwatch.core import agent
-        from gradwatch.launch.find_models import Scout
+        from gradwatch.launch.find_models import ModelFinder
         from gradwatch.probes import hooks
 
-        scout = Scout(self._adopt, lambda module: hooks.watcher_of(module) is not None)
+        finder = ModelFinder(self._adopt, lambda module: hooks.watcher_of(module) is not None)
 
         def see(thing: Any) -> None:
             with self._lock:
-                self._guard.run("model search", scout.see, thing)
+                self._guard.run("model search", finder.see, thing)
 
         # A forked worker inherits its parent's entry.
         agent.on_start[:] = [each for each in agent.on_start if not isinstance(getattr(each, "__self__", 0), AutoWatch)]
         agent.on_start.append(self._note)
         self._agents += agent.agents()
-        hooks.set_scout(see)
+        hooks.set_finder(see)
 
     def _adopt(self, model: nn.Module) -> None:
-        from gradwatch.core.agent import Agent
+        from gradwatch.core.agent import Agent, agents
         from gradwatch.probes.models import model_name
 
         if self._own is None or self._own.status().state != "running":
+            for old in agents():
+                old.close_if_empty()
             # A pool kills its workers, so they cannot wait until the end to tell.
             settings = read_settings(on_finding=(lambda _: self._post()) if self._in_worker else None)
             self._own = Agent(settings, model_name(model))
@@ -115,7 +117,7 @@ class AutoWatch:
 
     def _close(self, error: BaseException | None = None) -> None:
         if hooks := sys.modules.get("gradwatch.probes.hooks"):
-            hooks.set_scout(None)
+            hooks.set_finder(None)
         for agent in self._agents:
             agent.close(error)
 

@@ -36,8 +36,8 @@ class _Sightings:
     settled: bool = False
 
 
-class Scout:
-    """`adopt` is given each model. `is_watched` says if a module is covered already, by this scout's doing or not."""
+class ModelFinder:
+    """`adopt` is given each model. `is_watched` says if a module is covered already, by this finder's doing or not."""
 
     def __init__(self, adopt: Callable[[nn.Module], None], is_watched: Callable[[nn.Module], bool]) -> None:
         self._adopt = adopt

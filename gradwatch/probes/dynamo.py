@@ -6,6 +6,7 @@ A function that Dynamo may inline also needs an early exit under `is_compiling()
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -24,11 +25,9 @@ _set_eval_frame = find("_C._dynamo.eval_frame.set_eval_frame", lambda callback: 
 _ONLY_THIS_FRAME = _Strategy(_Action.SKIP, _Action.DEFAULT) if _HAS_STRATEGIES else None
 
 
-def skip_frame(code: CodeType) -> None:
-    if _HAS_STRATEGIES:
-        _set_strategy(code, _ONLY_THIS_FRAME)
-    else:
-        _skip_code(code)
+def skipping(code: CodeType) -> Callable[[], None]:
+    """What marks this code as skipped. It makes no Python call, and so can be repeated at every step."""
+    return partial(_set_strategy, code, _ONLY_THIS_FRAME) if _HAS_STRATEGIES else partial(_skip_code, code)
 
 
 def restore_frame(code: CodeType) -> None:
@@ -40,7 +39,7 @@ def restore_frame(code: CodeType) -> None:
 
 def shell(function: F) -> F:
     """Dynamo never compiles this function's frame; what it calls still compiles."""
-    skip_frame(function.__code__)
+    skipping(function.__code__)()
     return function
 
 

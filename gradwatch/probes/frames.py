@@ -42,8 +42,11 @@ def origin(file: str) -> Origin:
 
 
 def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """This thread's frames, innermost first."""
-    frame = frame or sys._getframe(1)
+    """This thread's frames, innermost first, without the caller's own.
+
+    A frame that one of its own variables refers to is a cycle, which keeps every caller's tensors until a collection.
+    """
+    frame = frame or sys._getframe(2)
     while frame is not None:
         yield frame
         frame = frame.f_back

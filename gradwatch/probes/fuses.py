@@ -30,27 +30,29 @@ _waiting: list[list[Any]] = []
 
 class _Fuse:
     __slots__ = ("__del__",)
-
-    def __init__(self, edges: list[Any]) -> None:
-        # The lazy form of:
-        #     _waiting.append(edges)
-        #     if _waiting[0] is edges:
-        #         for each in _waiting: each.clear()
-        #         _waiting.clear()
-        # As Python code it would run signal handlers, and what they raise in a finalizer is lost.
-        join = map(_waiting.append, [edges])
-        is_first = map(is_, map(itemgetter(0), [_waiting]), [edges])
-        free_all = map(list.clear, chain(_waiting, [_waiting]))
-        steps = chain(join, chain.from_iterable(compress([free_all], is_first)))
-        self.__del__: object = partial(deque, steps, 0)
+    __del__: object
 
 
 def fuse(node: Any) -> None:
     pending = [node]
     for each in pending:
-        if each is not None and _KEY not in each.metadata and (edges := list(each.next_functions)):
-            each.metadata[_KEY] = _Fuse(edges)
-            pending += [child for child, _ in edges if chance() < SHARE]
+        if each is None or _KEY in each.metadata or not (edges := list(each.next_functions)):
+            continue
+        # The lazy form of:
+        #     _waiting.append(edges)
+        #     if _waiting[0] is edges:
+        #         for some in _waiting: some.clear()
+        #         _waiting.clear()
+        # As Python code it would run signal handlers, and what they raise in a finalizer is lost.
+        join = map(_waiting.append, [edges])
+        is_first = map(is_, map(itemgetter(0), [_waiting]), [edges])
+        free_all = map(list.clear, chain(_waiting, [_waiting]))
+        finalizer = partial(deque, chain(join, chain.from_iterable(compress([free_all], is_first))), 0)
+        made = _Fuse()
+        made.__del__, each.metadata[_KEY] = finalizer, made
+        for child, _ in edges:
+            if chance() < SHARE:
+                pending.append(child)
 
 
 if hasattr(os, "register_at_fork"):

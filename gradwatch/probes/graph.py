@@ -14,7 +14,7 @@ from gradwatch.interrupts import pass_on
 from gradwatch.probes.fuses import SHARE, chance, fuse
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.private import find, missing
-from gradwatch.probes.tensors import Node, is_exactly, is_tensor, node_of
+from gradwatch.probes.tensors import Node, is_exactly, is_tensor, node_of, read_node
 from gradwatch.records import Shape
 
 ACCUMULATE_GRAD = find("_C._functions.AccumulateGrad")
@@ -45,8 +45,14 @@ class Walk:
 
 def root_nodes(roots: Iterable[Any]) -> list[Node]:
     """A root is a tensor or a GradientEdge. AccumulateGrad is shared between steps, and never counts as one."""
-    nodes = [node_of(root) if is_tensor(root) else getattr(root, "node", None) for root in roots]
-    return [node for node in nodes if node is not None and type(node) is not ACCUMULATE_GRAD]
+    nodes = []
+    for root in roots:
+        node = read_node(root) if issubclass(type(root), Tensor) else getattr(root, "node", None)
+        if node is not None and type(node) is not ACCUMULATE_GRAD:
+            nodes.append(node)
+            if chance() < SHARE:
+                fuse(node)
+    return nodes
 
 
 def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None = None) -> Walk:

@@ -111,9 +111,9 @@ class ModelView:
                     yield join(prefix, key), tensor
 
     def unchanged(self) -> bool:
-        """Runs twice a step, so it stays in C: `get_referents` lists the values of many dicts in one call."""
+        """Runs at every step, so it stays in C: `get_referents` lists the values of many dicts in one call."""
         try:
-            contents = self._contents()
+            contents = gc.get_referents(*chain.from_iterable(map(_stores, map(_dereference, self._modules))))
         except AttributeError as error:  # a module has died
             pass_on(error)
             return False
@@ -129,16 +129,18 @@ class ModelView:
         for _, module in modules:
             if id(module) not in known:
                 self._on_module(module)
-        self._names = [name for name, _ in modules]
-        self._modules = [weakref.ref(module) for _, module in modules]
-        contents = self._contents()
-        self._ids = list(map(id, contents))
-        self._has_shape = [is_tensor(value) and not value.is_nested for value in contents]
-        self._shapes = list(map(read_shape, compress(contents, self._has_shape)))
-
-        before, self.slots = self.slots, dict(self._read_slots(modules))
-        sizes = {slot.identity: math.prod(slot.shape or (0,)) if slot.shape != () else 1 for slot in self._own()}
-        self.parameter_ids, self.elements = set(sizes), sum(sizes.values())
+        references = [weakref.ref(module) for _, module in modules]
+        contents = gc.get_referents(*chain.from_iterable(_stores(module) for _, module in modules))
+        has_shape = [is_tensor(value) and not value.is_nested for value in contents]
+        ids, shapes = list(map(id, contents)), list(map(read_shape, compress(contents, has_shape)))
+        before, slots, names = self.slots, dict(self._read_slots(modules)), [name for name, _ in modules]
+        own = (slot for slot in slots.values() if not slot.is_buffer)
+        sizes = {slot.identity: math.prod(slot.shape or (0,)) if slot.shape != () else 1 for slot in own}
+        parameter_ids, elements = set(sizes), sum(sizes.values())
+        # With no call in between, so that a signal handler's exception cannot leave half of them set.
+        self._names, self._modules, self.slots = names, references, slots
+        self._ids, self._has_shape, self._shapes = ids, has_shape, shapes
+        self.parameter_ids, self.elements = parameter_ids, elements
         changes = [
             (change, before.get(name))
             for name in {**before, **self.slots}
@@ -150,13 +152,7 @@ class ModelView:
         return [] if self.sharded else changes
 
     def digest(self) -> int:
-        return zlib.crc32(repr([slot.shape for slot in self._own()]).encode())
-
-    def _own(self) -> list[Slot]:
-        return [slot for slot in self.slots.values() if not slot.is_buffer]
-
-    def _contents(self) -> list[object]:
-        return gc.get_referents(*chain.from_iterable(map(_stores, map(_dereference, self._modules))))
+        return zlib.crc32(repr([slot.shape for slot in self.slots.values() if not slot.is_buffer]).encode())
 
     def _read_slots(self, modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, Slot]]:
         for prefix, module in modules:

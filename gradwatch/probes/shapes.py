@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +14,19 @@ from torch.optim import Optimizer
 from gradwatch.probes.graph import output_shape
 from gradwatch.probes.tensors import Node, is_distributed, is_tensor, read_grad, read_shape, shape_of, tensors_in
 from gradwatch.records import Shape
-from gradwatch.tracking.edits import Misfit
 
 _FORMER_SHAPE = "gradwatch.shape"
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """Something that belongs to a parameter and has another shape."""
+
+    name: str
+    shape: Shape
+    other_shape: Shape
+    # The key of the optimizer's state.
+    part: str = ""
 
 
 def accumulator_of(parameter: Tensor) -> Node:

@@ -13,12 +13,12 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from gradwatch.probes.dynamo import opaque, wrapper
-from gradwatch.probes.hooks import STEP_WRAPPER
+from gradwatch.probes.global_hooks import STEP_WRAPPER
 
 Release = Callable[[], None]
 
 
-def trap_step_error(optimizer: Optimizer, on_error: Callable[[Exception], None]) -> Release | None:
+def on_step_error(optimizer: Optimizer, on_error: Callable[[Exception], None]) -> Release | None:
     """Shows `on_error` what the step that is about to run raises; call it from a pre-step hook.
 
     No hook runs when a step raises. Torch's wrapper reads the real step from a closure cell only after its
@@ -52,7 +52,7 @@ def trap_step_error(optimizer: Optimizer, on_error: Callable[[Exception], None])
     return release
 
 
-def trap_new_parameters(on_new: Callable[[nn.Parameter, FrameType], None]) -> Release:
+def on_new_parameters(on_new: Callable[[nn.Parameter, FrameType], None]) -> Release:
     """Shows `on_new` each Parameter that this thread makes, with the frame that made it, until released."""
     original = nn.Parameter.__dict__["__new__"]
     make, thread = nn.Parameter.__new__, threading.get_ident()

@@ -25,7 +25,7 @@ T = TypeVar("T")
 _BASE: Any = Tensor.__mro__[1]
 read_shape = _BASE.shape.__get__
 read_grad = _BASE.grad.__get__
-_read_node = _BASE.grad_fn.__get__
+read_node = _BASE.grad_fn.__get__
 _read_base = _BASE._base.__get__
 _read_version = _BASE._version.__get__
 _dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
@@ -60,7 +60,7 @@ def version_of(tensor: Tensor) -> int:
 def node_of(tensor: Tensor) -> Node | None:
     """`grad_fn`. Reading that of a view whose base was written to would rebuild it, so the base's stands in."""
     base = _read_base(tensor)
-    node = _read_node(base if base is not None and version_of(tensor) else tensor)
+    node = read_node(base if base is not None and version_of(tensor) else tensor)
     if chance() < SHARE:
         fuse(node)
     return node

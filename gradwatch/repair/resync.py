@@ -17,8 +17,8 @@ from gradwatch.probes.tensors import is_distributed, tensors_in
 from gradwatch.records import Repair, Shape
 from gradwatch.repair import kept_rows
 from gradwatch.repair.kept_rows import Survivors
-from gradwatch.tracking.models import Subjects
-from gradwatch.tracking.optimizers import Member, Roster
+from gradwatch.tracking.models import Models
+from gradwatch.tracking.optimizers import Optimizers, TrackedOptimizer
 from gradwatch.wording import agree, names
 
 State = dict[Any, Any]
@@ -34,16 +34,16 @@ class _Plan:
     states: list[tuple[Tensor, State]] = field(default_factory=list)
 
 
-def resync(subjects: Subjects, roster: Roster, kept: Mapping[str, Mapping[int, Any]] | None) -> Repair:
-    parameters = subjects.parameters()
-    _refuse_what_cannot_be_mended(subjects, parameters)
-    planner = _Planner(subjects, parameters, kept_rows.read_kept(kept, parameters))
-    members = [pair for pair in roster.members() if pair[0].owned]
+def resync(models: Models, optimizers: Optimizers, kept: Mapping[str, Mapping[int, Any]] | None) -> Repair:
+    parameters = models.parameters()
+    _refuse_what_cannot_be_mended(models, parameters)
+    planner = _Planner(models, parameters, kept_rows.read_kept(kept, parameters))
+    members = [pair for pair in optimizers.live() if pair[0].owned]
     with torch.no_grad():
-        plans = [planner.plan(member, optimizer) for member, optimizer in members]
+        plans = [planner.plan(tracked, optimizer) for tracked, optimizer in members]
     planner.place_newcomers(plans)
     said = planner.said
-    former = subjects.former_shapes
+    former = models.former_shapes
     pinned = [name for name, tensor in parameters.items() if name in former and _is_pinned(tensor, former[name][-1])]
     # zero_grad() has not reached the new parameters, so whatever they have has piled up.
     unfit = {misfit.name for misfit in shapes.gradient_misfits(parameters)}.union(said["repointed"], said["added"])
@@ -55,8 +55,8 @@ def resync(subjects: Subjects, roster: Roster, kept: Mapping[str, Mapping[int, A
         _release(parameters[name])
     for plan in plans:
         _apply(plan, parameters)
-    subjects.added.clear()
-    roster.note_model_change()
+    models.added.clear()
+    optimizers.note_model_change()
 
     lists = {key: tuple(dict.fromkeys(found)) for key, found in said.items()}
     done = Repair(**lists, gradients_dropped=tuple(cleared), graphs_released=tuple(pinned))
@@ -73,12 +73,12 @@ def resync(subjects: Subjects, roster: Roster, kept: Mapping[str, Mapping[int, A
     return done
 
 
-def _refuse_what_cannot_be_mended(subjects: Subjects, parameters: Mapping[str, Tensor]) -> None:
-    if subjects.sharded or (subjects.edits and any(map(is_distributed, parameters.values()))):
+def _refuse_what_cannot_be_mended(models: Models, parameters: Mapping[str, Tensor]) -> None:
+    if models.sharded or (models.edits and any(map(is_distributed, parameters.values()))):
         raise RuntimeError("resync() cannot mend sharded parameters: shard the model and build the optimizer again")
-    if subjects.wrapper_is_stale:
+    if models.wrapper_is_stale:
         gc.collect()  # a wrapper that was deleted may linger in a cycle
-    if subjects.wrapper_is_stale:
+    if models.wrapper_is_stale:
         raise RuntimeError(
             "resync() cannot mend a DistributedDataParallel wrapper, which keeps the old parameters: keep its .module, "
             "delete the wrapper, call resync(), and wrap the module again. Nothing was changed"
@@ -86,21 +86,21 @@ def _refuse_what_cannot_be_mended(subjects: Subjects, parameters: Mapping[str, T
 
 
 class _Planner:
-    def __init__(self, subjects: Subjects, parameters: dict[str, Tensor], kept: Mapping[str, Survivors]) -> None:
+    def __init__(self, models: Models, parameters: dict[str, Tensor], kept: Mapping[str, Survivors]) -> None:
         keys = ("repointed", "added", "removed", "left_out", "state_carried", "state_reset")
         self.said: dict[str, list[str]] = {key: [] for key in keys}
-        self._subjects = subjects
+        self._models = models
         self._parameters = parameters
         self._names = {id(tensor): name for name, tensor in parameters.items()}
         self._kept = kept
 
-    def plan(self, member: Member, optimizer: Optimizer) -> _Plan:
+    def plan(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> _Plan:
         plan = _Plan(optimizer, [])
         held = set(map(id, tensors_in(optimizer)))
         for group in optimizer.param_groups:
             plan.groups.append([])
             for old in group["params"]:
-                former_name = member.dropped.get(id(old))
+                former_name = tracked.dropped.get(id(old))
                 name = self._names.get(id(old)) or self._heir(former_name, old, held)
                 if name is None and former_name:
                     plan.dropped.append(old)
@@ -123,7 +123,7 @@ class _Planner:
         homes = {id(tensor): index for index, group in enumerate(groups) for tensor in group}
         placed = [(name, tensor) for name, tensor in self._parameters.items() if id(tensor) in homes]
         for name, tensor in self._parameters.items():
-            if name in self._subjects.added and id(tensor) not in homes and tensor.requires_grad and groups:
+            if name in self._models.added and id(tensor) not in homes and tensor.requires_grad and groups:
                 # Weight decay usually goes by whether a parameter is a matrix.
                 alike = [pair for pair in placed if (pair[1].dim() > 1) == (tensor.dim() > 1)] or placed
                 nearness = [_kinship(name, other) for other, _ in alike]
@@ -142,7 +142,7 @@ class _Planner:
             moved = f"{layer}.parametrizations.{key}.original".lstrip(".")
             spellings = (former_name, f"{former_name}_orig", former_name.removesuffix("_orig"), moved)
             found = [name for name in spellings if name in self._parameters][:1]
-        elif id(old) in self._subjects.parameter_ids or type(old) is not torch.nn.Parameter:
+        elif id(old) in self._models.parameter_ids or type(old) is not torch.nn.Parameter:
             found = []
         else:  # replaced before attach(), or copied: only equal values can tell
             found = [
@@ -157,7 +157,7 @@ class _Planner:
         state, rows = shapes.state_of(optimizer, old), self._kept.get(name)
         if not state or isinstance(optimizer, torch.optim.LBFGS):
             return
-        former = self._subjects.former_shapes
+        former = self._models.former_shapes
         old_shape: Shape | None = tuple(old.shape)
         if new is old:
             misfit = any(shapes.state_misfits(optimizer, {name: new}, former))

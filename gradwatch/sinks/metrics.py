@@ -10,7 +10,7 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CollectorRegistry, Metric
 
-from gradwatch.detectors import RULES
+from gradwatch.kinds import KINDS
 from gradwatch.records import RunState, Status
 from gradwatch.wording import printable
 
@@ -159,7 +159,7 @@ def _model(status: Status) -> Iterator[Sample]:
 
 def _findings(status: Status) -> Iterator[Sample]:
     # A zero says "none" where an absent series would say "unknown". One for each kind is enough for that.
-    counts = Counter({(kind, "warning"): 0 for kind in RULES})
+    counts = Counter({(kind, "warning"): 0 for kind in KINDS})
     for finding in status.findings:
         counts[finding.kind, finding.severity] += finding.resolved_step is None
         # If it was critical before, that series must end at 0: after a job's end, alerts go by the last values.

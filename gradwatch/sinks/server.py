@@ -14,7 +14,6 @@ from http import HTTPStatus
 from pathlib import Path
 
 from gradwatch.config import Settings
-from gradwatch.core.identity import local_rank
 from gradwatch.guard import Guard
 from gradwatch.interrupts import pass_on
 from gradwatch.records import Finding, Source, Status
@@ -36,7 +35,7 @@ _shared: _Server | None = None
 class Endpoint:
     """One watch's place on the server. `url` is None if nothing is served."""
 
-    def __init__(self, source: Source, settings: Settings, guard: Guard) -> None:
+    def __init__(self, source: Source, settings: Settings, guard: Guard, local_rank: int = 0) -> None:
         global _shared
         self.source, self.settings, self.guard = source, settings, guard
         self.url: str | None = None
@@ -45,7 +44,7 @@ class Endpoint:
             return
         with _lock:
             try:
-                _shared = _shared or _Server(settings, settings.port, guard)
+                _shared = _shared or _Server(settings, settings.port and settings.port + local_rank, guard)
             except (OSError, TypeError) as error:
                 pass_on(error)
                 # bind() raises TypeError for a host name that cannot be encoded.
@@ -86,14 +85,14 @@ class Endpoint:
 
 
 class _Server:
-    def __init__(self, settings: Settings, base_port: int, guard: Guard) -> None:
+    def __init__(self, settings: Settings, port: int, guard: Guard) -> None:
         # Replaced, never changed, so that the listener's thread needs no lock.
         self.endpoints: tuple[Endpoint, ...] = ()
         self._ended: tuple[tuple[float, Status], ...] = ()
         self.scrapers = Scrapers()
         self._settings = settings
         self._announcements: dict[Path, Announcement] = {}
-        self._listener = self._listen(settings.host.strip("[]"), base_port and base_port + local_rank(), guard)
+        self._listener = self._listen(settings.host.strip("[]"), port, guard)
         address = ipaddress.ip_address(self._listener.address)
         self._on_loopback = address.is_loopback
         host = f"[{address}]" if address.version == 6 else str(address)

@@ -1,7 +1,4 @@
-"""Audits the optimizers against the models: what they step in vain, and what nothing steps.
-
-A suspicion has to last for some steps, over which values are compared, before it is reported.
-"""
+"""Compares the optimizers with the models: what they step in vain, and what nothing steps."""
 
 from __future__ import annotations
 
@@ -11,81 +8,99 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.monitors.context import Context
-from gradwatch.probes import frames
-from gradwatch.probes.models import ModelView
 from gradwatch.probes.tensors import is_distributed, shape_of, tensors_in
-from gradwatch.records import Finding
-from gradwatch.rules.desync import stale_parameter, untracked_parameter
-from gradwatch.tracking.master_copies import Orphans
-from gradwatch.tracking.models import Subjects
-from gradwatch.tracking.optimizers import Member, Roster
+from gradwatch.records import Shape
+from gradwatch.tracking.master_copies import Outsiders
+from gradwatch.tracking.models import Models
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, Optimizers, TrackedOptimizer
 from gradwatch.tracking.search import Searcher
-from gradwatch.tracking.step import Lane
+from gradwatch.tracking.step import Step
 from gradwatch.tracking.unstepped import Unstepped
 
-# A finding, with the parameters that it is about.
-_Verdict = tuple[list[str], Finding]
+# The second look shows whether an optimizer's tensors get fresh gradients.
+_LOOKS = 2
+_PATIENCE_STEPS = 32
 
 
 class Coverage:
-    def __init__(self, context: Context, subjects: Subjects, roster: Roster, searcher: Searcher) -> None:
+    def __init__(self, models: Models, optimizers: Optimizers, searcher: Searcher) -> None:
         self.share: float | None = None
-        self._context = context
-        self._subjects = subjects
-        self._roster = roster
+        # The trainable parameters that no optimizer steps, and whether the latest audit worked them out anew.
+        self.uncovered: dict[str, Shape | None] = {}
+        self.is_fresh = False
+        # Those of them that a rule has found the cause for.
+        self.explained: set[str] = set()
+        self.unstepped = Unstepped()
+        self._models = models
+        self._optimizers = optimizers
         self._searcher = searcher
-        self._orphans: dict[Member, Orphans] = {}
-        self._unstepped = Unstepped()
-        self._stale: dict[Member, _Verdict] = {}
-        self._untracked: dict[ModelView, _Verdict] = {}
+        self._outsiders: dict[TrackedOptimizer, Outsiders] = {}
         self._searched_for: list[str] = []
+        self._compared_at = 0, 0
+        self._unsettled = False
 
-    def audit(self, lane: Lane, member: Member, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> bool:
-        """Call it just before this optimizer steps, when its gradients are in place. True if it needs another look."""
-        orphans = self.look_at_orphans(lane, member, optimizer)
-        dead = orphans.dead(optimizer)
-        uncovered = self._uncovered(parameters)
+    def audit(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> bool:
+        """Call it when this optimizer's gradients are in place. True if it needs another look."""
+        outsiders = self.look_at_outsiders(step, tracked, optimizer)
+        has_dead = bool(outsiders.dead(optimizer))
+        number, generation = step.number - (not step.open), self._models.generation
+        self.is_fresh = (
+            len(self._optimizers.by_id) <= FEW_OPTIMIZERS
+            or generation != self._compared_at[1]
+            or ((step.sampled or self._unsettled) and number != self._compared_at[0])
+        )
+        if self.is_fresh:
+            self._compared_at = number, generation
+            self._compare(step, number, has_dead and outsiders.looks > 1)
+        return self._unsettled or (has_dead and outsiders.looks < _LOOKS)
+
+    def dead(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> list[Tensor] | None:
+        """Its tensors that are in no model and no graph, and get no gradients; None while it is too early to say."""
+        outsiders = self._outsiders.get(tracked)
+        if outsiders is None:
+            return None
+        dead = outsiders.dead(optimizer)
+        return None if dead and outsiders.looks < _LOOKS else dead
+
+    def look_at_outsiders(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> Outsiders:
+        ids = Outsiders.ids_in(optimizer, self._models.parameter_ids)
+        if tracked not in self._outsiders or self._outsiders[tracked].ids != ids:
+            if len(self._outsiders) > 2 * len(self._optimizers.by_id):
+                self._outsiders = {each: kept for each, kept in self._outsiders.items() if each.reference() is not None}
+            self._outsiders[tracked] = Outsiders(ids)
+        self._outsiders[tracked].look(optimizer, step.walked.leaf_ids if step.walked else ())
+        return self._outsiders[tracked]
+
+    def forget_outsiders(self) -> None:
+        self._outsiders = {}
+
+    def _compare(self, step: Step, number: int, suspicious: bool) -> None:
+        parameters = self._models.parameters()
+        uncovered = self._uncovered(step, parameters)
         # Most optimizers show themselves by stepping, so the search waits for a second look.
-        ripe = any(name in self._unstepped for name in uncovered) or (bool(dead) and orphans.looks > 1)
+        ripe = suspicious or any(name in self.unstepped for name in uncovered)
         if uncovered and ripe and list(uncovered) != self._searched_for:
-            self._searcher.find_optimizers(self._context.step())
-            uncovered = self._uncovered(parameters)
+            self._searcher.find_optimizers(step.number)
+            uncovered = self._uncovered(step, parameters)
             self._searched_for = list(uncovered)
         trainable = sum(tensor.numel() for tensor in parameters.values() if tensor.requires_grad)
         self.share = 1 - sum(tensor.numel() for tensor in uncovered.values()) / trainable if trainable else None
-        self._unstepped.acquit(name for name in parameters if name not in uncovered)
-        step = self._context.step() - (not lane.open)
-        unsettled = self._unstepped.strike(step, uncovered, lane.walked.leaf_ids if lane.walked else ())
-        if orphans.looks >= stale_parameter.STRIKES or not dead:
-            self._judge_stale(member, dead, uncovered)
-        self._judge_untracked(member, parameters, uncovered)
-        return unsettled or (bool(dead) and orphans.looks < stale_parameter.STRIKES)
+        self.uncovered = {name: shape_of(tensor) for name, tensor in uncovered.items()}
+        self.unstepped.acquit(name for name in parameters if name not in uncovered)
+        self._unsettled = self.unstepped.strike(number, uncovered, step.walked.leaf_ids if step.walked else ())
 
-    def look_at_orphans(self, lane: Lane, member: Member, optimizer: Optimizer) -> Orphans:
-        ids = Orphans.ids_in(optimizer, self._subjects.parameter_ids)
-        if member not in self._orphans or self._orphans[member].ids != ids:
-            self._orphans = {each: kept for each, kept in self._orphans.items() if each.reference() is not None}
-            self._orphans[member] = Orphans(ids)
-        self._orphans[member].look(optimizer, lane.walked.leaf_ids if lane.walked else ())
-        return self._orphans[member]
-
-    def after_repair(self) -> None:
-        self._orphans, self._stale = {}, {}
-        self._context.report("stale", {})
-
-    def _uncovered(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _uncovered(self, step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The trainable parameters that no optimizer steps, itself or through a master copy."""
-        active = self._active()
+        active = [pair for pair in self._optimizers.live() if self._counts(pair[0], step.number - _PATIENCE_STEPS)]
         held = {id(tensor): tensor for _, optimizer in active for tensor in tensors_in(optimizer)}
         uncovered = {name: each for name, each in parameters.items() if id(each) not in held and each.requires_grad}
         if uncovered and any(map(is_distributed, held.values())):  # the others are FSDP2's unsharded stand-ins
             uncovered = {name: each for name, each in uncovered.items() if is_distributed(each)}
         masters = Counter(
             shape_of(master)
-            for member, optimizer in active
-            if member in self._orphans
-            for master in self._orphans[member].masters(optimizer)
+            for tracked, optimizer in active
+            if tracked in self._outsiders
+            for master in self._outsiders[tracked].masters(optimizer)
         )
         for name, tensor in list(uncovered.items()) if masters else ():
             if masters[shape_of(tensor)]:
@@ -94,78 +109,8 @@ class Coverage:
         # A flat master, or a rank's part of one, may stand for anything.
         return {} if any(shape and len(shape) == 1 for shape in +masters) else uncovered
 
-    def _active(self) -> list[tuple[Member, Optimizer]]:
-        """An optimizer does not count if it never starts, or has long been idle while a newer one has its tensors."""
-        members = list(self._roster.members())
-        long_ago = self._context.step() - untracked_parameter.PATIENCE_STEPS
-
-        def counts(member: Member, optimizer: Optimizer) -> bool:
-            if member.last_step is None:
-                return member.joined_step >= long_ago
-            return member.last_step >= long_ago or not _is_superseded(member, optimizer, members)
-
-        return [pair for pair in members if counts(*pair)]
-
-    def _judge_stale(self, member: Member, dead: list[Tensor], uncovered: Mapping[str, Tensor]) -> None:
-        names = [member.dropped[id(each)] for each in dead if id(each) in member.dropped]
-        # Of tensors that were dropped before attach(), only the shapes tell.
-        shapes = {shape_of(each) for each in dead if each.requires_grad and id(each) not in member.dropped}
-        frozen_out = [
-            name
-            for name, tensor in uncovered.items()
-            if ((names and name in self._subjects.edits) or (name in self._unstepped and shape_of(tensor) in shapes))
-            and not self._unstepped.moves(name)
-        ]
-        wanted = [name for name in frozen_out if not self._context.settings.ignores("stale_parameter", name)]
-        if not wanted and (frozen_out or not names):
-            self._stale.pop(member, None)
-        elif member not in self._stale or self._stale[member][0] != wanted:
-            how = self._subjects.provenance(wanted or names, frames.site_at(member.position))
-            self._stale[member] = wanted, stale_parameter.check(member.title, names, len(dead), wanted, how)
-        # Another optimizer's finding ends once this one has taken over what it left out.
-        self._stale = {
-            each: (left_out, finding)
-            for each, (left_out, finding) in self._stale.items()
-            if each is member or (each.reference() is not None and not self._has_taken_over(member, each, left_out))
-        }
-        self._context.report(
-            "stale", {f"{each.number} {found.severity}": found for each, (_, found) in self._stale.items()}
-        )
-
-    def _has_taken_over(self, member: Member, old: Member, left_out: list[str]) -> bool:
-        optimizer, parameters = member.reference(), self._subjects.parameters()
-        held = set(map(id, tensors_in(optimizer))) if optimizer else set()
-        return member.number > old.number and all(id(parameters.get(name)) in held for name in left_out)
-
-    def _judge_untracked(
-        self, member: Member, parameters: Mapping[str, Tensor], uncovered: Mapping[str, Tensor]
-    ) -> None:
-        explained = {name for names, _ in self._stale.values() for name in names}
-        self._untracked = {view: verdict for view, verdict in self._untracked.items() if view in self._subjects.views}
-        for view in self._subjects.own_views():
-            outside = [name for name in uncovered if name in view.slots]
-            names = [
-                name
-                for name in self._unstepped.convicted(outside)
-                if name not in explained and not self._context.settings.ignores("untracked_parameter", name)
-            ]
-            if not names:
-                self._untracked.pop(view, None)
-            elif view not in self._untracked or self._untracked[view][0] != names:
-                whole = len(outside) == sum(
-                    each.requires_grad for name, each in parameters.items() if name in view.slots
-                )
-                fixed_model = whole and not any(root.training for _, root in view.roots())
-                first = id(uncovered[names[0]])
-                idle = next(
-                    (each.title for each, opt in self._roster.members() if first in map(id, tensors_in(opt))), None
-                )
-                how = self._subjects.provenance(names, frames.site_at(member.position))
-                self._untracked[view] = names, untracked_parameter.check(names, idle, fixed_model, how)
-        self._context.report("untracked", {view.prefix: found for view, (_, found) in self._untracked.items()})
-
-
-def _is_superseded(member: Member, optimizer: Optimizer, members: list[tuple[Member, Optimizer]]) -> bool:
-    own = set(map(id, tensors_in(optimizer)))
-    newer = (other for each, other in members if each.joined_step > (member.last_step or 0))
-    return any(not own.isdisjoint(map(id, tensors_in(other))) for other in newer)
+    def _counts(self, tracked: TrackedOptimizer, long_ago: int) -> bool:
+        """An optimizer does not if it never starts, or has long been idle while a newer one has its tensors."""
+        if (last := tracked.last_step) is None:
+            return tracked.joined_step >= long_ago
+        return last >= long_ago or all(other.joined_step <= last for other in self._optimizers.holding(tracked.held))

@@ -1,8 +1,7 @@
-"""Plain data that monitors gather and that more than one rule reads."""
+"""What has been done to a parameter or buffer, and where."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradwatch.records import Shape, Site
@@ -46,18 +45,3 @@ class Provenance:
         if self.edit_site and self.seen_at and self.edit_site != self.seen_at:
             notes.append(f"it shows at {self.seen_at}: {self.seen_at.source}")
         return notes
-
-
-@dataclass(frozen=True)
-class Misfit:
-    """Something that belongs to a parameter and has another shape."""
-
-    name: str
-    shape: Shape
-    other_shape: Shape
-    # The key of the optimizer's state.
-    part: str = ""
-
-
-def names_of(misfits: Sequence[Misfit]) -> list[str]:
-    return list(dict.fromkeys(misfit.name for misfit in misfits))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradwatch.probes import graph
 from gradwatch.probes.graph import Walk
-from gradwatch.probes.marks import Mark, Marks, graph_outputs
-from gradwatch.probes.tensors import Node, Tally, node_of, storage_keys
-from gradwatch.tracking.step import Lane, Walked
+from gradwatch.probes.marks import Mark, Marks, output_nodes
+from gradwatch.probes.tensors import Node, Tally, storage_keys
+from gradwatch.tracking.step import Step, Walked
 
 # A graph made in training mode may be waiting for its backward. It gets this many steps.
 _GRACE_STEPS = 32
@@ -34,59 +34,46 @@ class Graphs:
         self.retained = 0
         self.wants_walk = False
         self.last_walked = Walked()
+        self.on_validation_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
         self._reads_saved = reads_saved
         # The most forward batches that one backward has been seen to use.
         self.longest_rollout = 0
-        self._waiting: deque[weakref.ref[Mark]] = deque(maxlen=4 * _FORWARDS_MARKED)
+        # The marks of batches in training mode, which a backward may yet use.
+        self.waiting: deque[weakref.ref[Mark]] = deque(maxlen=4 * _FORWARDS_MARKED)
         self._last_was_walked = False
         self._rose = {True: False, False: False}
 
-    def after_forward(self, lane: Lane, module: nn.Module, output: Any) -> list[Tensor]:
-        """Returns the output's tensors if they begin another validation batch."""
-        tensors = graph_outputs(output)
-        if not tensors:
-            return tensors
+    def after_forward(self, step: Step, module: nn.Module, output: Any) -> None:
+        if not (nodes := output_nodes(output)):
+            return
         key, training = id(module), module.training
-        begins = not lane.batches or key == lane.first_module
+        if not step.batches:
+            step.training_modules.clear()
         # A frozen part in eval mode, between a training forward and its backward, is no validation.
-        validation = not training and (not lane.training_modules or key in lane.training_modules)
-        if validation and lane.training_modules:
-            lane.training_modules, lane.batches, lane.forwards, begins = set(), 0, 0, True
+        validation = not training and (not step.training_modules or key in step.training_modules)
+        if not step.batches or (validation and step.training_modules):
+            step.training_modules.clear()
+            step.batches, step.forwards, step.first_module = 0, 0, key
         if training:
-            lane.training_modules.add(key)
-        if begins:
-            lane.first_module = key
-            lane.batches += 1
-            if lane.batches > 1:
-                self._begin_batch(lane, validation)
-        mark = lane.batch_mark or lane.mark or self._step_mark(lane)
-        new_validation_batch = begins and validation and lane.batch_mark is not None
-        lane.forwards += 1
-        if mark.weight and (new_validation_batch or lane.forwards <= _FORWARDS_MARKED):
-            for tensor in tensors:
-                self.marks.put(node_of(tensor), mark)
-        return tensors if new_validation_batch else []
+            step.training_modules.add(key)
+        if begins := key == step.first_module:
+            step.batches += 1
+            if step.batches > 1:
+                self._begin_batch(step, validation)
+        mark = step.batch_mark or step.mark
+        if mark is None:
+            mark = step.mark = self.marks.new(self.round)
+        new_validation_batch = begins and validation and step.batch_mark is not None
+        step.forwards += 1
+        for node in nodes if mark.weight and (new_validation_batch or step.forwards <= _FORWARDS_MARKED) else ():
+            node.metadata.setdefault(self.marks.key, mark)
+        if new_validation_batch:
+            self.on_validation_batch(step, nodes)
 
-    def before_backward(self, lane: Lane, roots: Sequence[Any], keeps_graph: bool) -> list[Node]:
-        nodes = graph.root_nodes(roots)
-        mark = lane.mark or self._step_mark(lane)
-        mark.freed = not keeps_graph
-        for node in nodes:
-            self.marks.put(node, mark)
-        return nodes
-
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    def must_walk(self, lane: Lane) -> bool:
-        """Only a walk shows whether this backward uses the batches that have piled up."""
-        return self.wants_walk or lane.batch_mark is not None or any(reference() for reference in self._waiting)
-
-    def walk(self, lane: Lane, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
+    def walk(self, step: Step, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
         """With `parameters`, whose memory is left out, it also sizes what the graph has saved."""
         walk = graph.walk(roots)
-        seen = lane.walked = lane.walked or Walked()
+        seen = step.walked = step.walked or Walked()
         seen.walks += 1
         seen.complete &= walk.complete
         seen.nodes = len(walk.nodes) if walk.complete else None
@@ -95,14 +82,14 @@ class Graphs:
         reached = walk.marks(self.marks.key)
         seen.earlier_steps.update(mark.step for mark in reached if mark.step < self.round)
         if len(reached) > 1:
-            fresh = [mark for mark in reached if not mark.used and mark is not lane.mark and not mark.freed]
+            fresh = [mark for mark in reached if not mark.used and mark is not step.mark and not mark.freed]
             self.longest_rollout = max(self.longest_rollout, len(fresh) + _SHORT_RUN if len(fresh) > 1 else 0)
         for mark in reached:
             mark.used = True
         # A tensor from the middle of the model keeps only the nodes beneath it.
-        mark = lane.mark or self._step_mark(lane)
+        assert step.mark
         for node, _ in walk.leaf_edges:
-            self.marks.put(node, mark)
+            self.marks.put(node, step.mark)
         if parameters is not None and self._reads_saved and walk.complete:
             tally = Tally(storage_keys(parameters))
             for tensor in graph.saved_tensors(walk.nodes):
@@ -110,45 +97,35 @@ class Graphs:
             seen.saved_tensors, seen.saved_bytes = tally.tensors, tally.bytes
         return walk
 
-    def end_batches(self, lane: Lane) -> None:
-        lane.batches, lane.forwards, lane.batch_mark = 0, 0, None
-        lane.training_modules.clear()
-
-    def close_round(self, lane: Lane) -> None:
-        while self._waiting:
-            mark = self._waiting[0]()
+    def close_round(self, step: Step) -> None:
+        while self.waiting:
+            mark = self.waiting[0]()
             if mark and not mark.used:
                 if mark.step > self.round - _GRACE_STEPS:
                     break
                 self.marks.retire(mark)
-            self._waiting.popleft()
+            self.waiting.popleft()
         count = self.marks.count()
         self._rose[self._last_was_walked] = count > self.retained
         # Where only walked steps stay marked, the holder is in the middle of the model, and every step must be walked.
         deep = count > HEALTHY_GRAPHS and self._rose[True] and not self._rose[False]
         self.wants_walk = deep and bool(self.round % _PROBE_EVERY)
-        self.retained, self._last_was_walked = count, lane.walked is not None
-        if lane.walked and lane.sampled:
-            self.last_walked = lane.walked
-        if lane.mark:
-            self.marks.retire(lane.mark)
-        lane.mark = None
-        if lane.batches:
-            self.end_batches(lane)
+        self.retained, self._last_was_walked = count, step.walked is not None
+        if step.walked and step.sampled:
+            self.last_walked = step.walked
+        if step.mark:
+            self.marks.retire(step.mark)
+        step.mark, step.batches, step.batch_mark = None, 0, None
         self.round += 1
 
-    def _step_mark(self, lane: Lane) -> Mark:
-        lane.mark = self.marks.new(self.round)
-        return lane.mark
-
-    def _begin_batch(self, lane: Lane, validation: bool) -> None:
-        previous, lane.batch_mark = lane.batch_mark, None
+    def _begin_batch(self, step: Step, validation: bool) -> None:
+        previous, step.batch_mark = step.batch_mark, None
         if previous and previous.validation:
             self.marks.retire(previous)
             del previous  # the count is of marks that only graphs keep
             self.retained = self.marks.count()
-        unmarked = not validation and lane.forwards >= _FORWARDS_MARKED
-        if lane.batches > max(2 * self.longest_rollout, 1 if validation else _SHORT_RUN) and not unmarked:
-            lane.batch_mark = self.marks.new(self.round, validation)
+        unmarked = not validation and step.forwards >= _FORWARDS_MARKED
+        if step.batches > max(2 * self.longest_rollout, 1 if validation else _SHORT_RUN) and not unmarked:
+            step.batch_mark = self.marks.new(self.round, validation)
             if not validation:
-                self._waiting.append(weakref.ref(lane.batch_mark))
+                self.waiting.append(weakref.ref(step.batch_mark))

@@ -1,11 +1,10 @@
-"""Judges a holder of graph-free memory by how it grows. Shared by `tensor_leak` and `host_leak`."""
+"""How a holder of graph-free memory grows from one search to the next."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradwatch.records import Holding, Severity
-from gradwatch.wording import size
+from gradwatch.records import Holding
 
 WARNING_BYTES = 100 * 2**20
 _INFO_BYTES = 16 * 2**20
@@ -15,6 +14,7 @@ _RISES = 2
 @dataclass(frozen=True)
 class Pile:
     holding: Holding
+    is_tensors: bool
     grown_bytes: int
     since: int
     items: int
@@ -25,19 +25,6 @@ class Pile:
     room_bytes: int | None = None
     is_cache: bool = False
     inner_variable: str | None = None
-
-    @property
-    def severity(self) -> Severity:
-        fits = self.capped_bytes is not None and self.room_bytes is not None and self.capped_bytes < self.room_bytes
-        return "info" if fits or self.grown_bytes < WARNING_BYTES else "warning"
-
-    def notes(self) -> list[str]:
-        notes = [f"it has grown by {size(self.holding.bytes_per_step or 0)} a step since step {self.since}"]
-        if self.inner_variable:
-            notes.append(f"that is the variable `{self.inner_variable}`")
-        if self.capped_bytes is not None:
-            notes.append(f"it stops at about {size(self.capped_bytes)}")
-        return notes
 
 
 class Growth:

@@ -6,18 +6,15 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gradwatch.monitors.context import Context
 from gradwatch.probes.holders import heap
 from gradwatch.probes.holders.places import Place
 from gradwatch.probes.holders.search import Search
 from gradwatch.probes.memory import malloc
 from gradwatch.probes.tensors import witness
-from gradwatch.records import DeviceMemory, Finding, Holding, HostMemory
-from gradwatch.rules.leaks import host_leak, tensor_leak
+from gradwatch.records import DeviceMemory, Holding, HostMemory
 from gradwatch.tracking.growth import Growth, Pile
 from gradwatch.tracking.search import Searcher
 
-_SCOPE = "census"
 _TRIGGER_BYTES = 24 * 2**20
 _SMALLEST_HOLDER = 2**20
 _MOST_HOLDERS = 64
@@ -47,11 +44,10 @@ class _Holder:
         return self.tensor_bytes.total() + 1000 * self.tensors >= self.other_bytes
 
 
-class Census:
-    def __init__(self, context: Context, searcher: Searcher) -> None:
+class Holders:
+    def __init__(self, searcher: Searcher) -> None:
         self.holdings: list[Holding] = []
         self.next_look: int | None = None
-        self._context = context
         self._searcher = searcher
         self._start: dict[str, int] = {}
         self._last: dict[str, int] = {}
@@ -61,7 +57,8 @@ class Census:
         self._in_libraries = False
         self._forgot_at = 0
 
-    def observe(self, step: int, host: HostMemory | None, devices: tuple[DeviceMemory, ...]) -> None:
+    def observe(self, step: int, host: HostMemory | None, devices: tuple[DeviceMemory, ...]) -> dict[str, Pile] | None:
+        """If it has searched, the holders that keep growing, by a key that stays the same."""
         levels = {memory.device: memory.allocated_bytes for memory in devices}
         self._room = {
             memory.device: memory.limit_bytes - memory.allocated_bytes for memory in devices if memory.limit_bytes
@@ -74,7 +71,7 @@ class Census:
             levels["malloc"] = in_use
         if step <= _WARM_UP_STEPS:
             self._start, self._last = dict(levels), dict(levels)
-            return
+            return None
         grown, due = 0, self.next_look is not None and step >= self.next_look
         # An old high would hide a leak beneath it, but forgetting it at once would mean searches in every epoch.
         expired = step >= 2 * self._forgot_at
@@ -88,16 +85,17 @@ class Census:
             due |= level - last >= max(_TRIGGER_BYTES, (last - start) // 4)
         if due and self._searcher.affordable():
             self._last = {meter: max(level, self._last[meter]) for meter, level in levels.items()}
-            self._take(step, grown)
-        elif due and self.next_look is not None:
+            return self._take(step, grown)
+        if due and self.next_look is not None:
             self.next_look = step + step // 8
+        return None
 
     def largest(self, search: Search) -> list[Holding]:
         """Every large holder, growing or not, for a post-mortem."""
         return [self._holding(search, holder, self._growths.get(key)) for key, holder in _holders(search).items()][:8]
 
-    def _take(self, step: int, process_growth: int) -> None:
-        findings: dict[str, Finding] = {}
+    def _take(self, step: int, process_growth: int) -> dict[str, Pile]:
+        piles: dict[str, Pile] = {}
         self.holdings = []
         with self._searcher.search() as search:
             holders = _holders(search)
@@ -111,15 +109,15 @@ class Census:
                 if (
                     growth.is_pile
                     and growth.grown < 4 * process_growth
-                    and (found := self._judge(search, holder, growth))
+                    and (found := self._as_pile(search, holder, growth))
                 ):
-                    findings[repr(key)] = found
-            self._in_libraries = bool(findings) and explained < process_growth / 2
+                    piles[repr(key)] = found
+            self._in_libraries = bool(piles) and explained < process_growth / 2
             self._growths = {key: self._growths[key] for key in holders}
             self._witnesses = {key: self._witnesses[key] for key in holders}
             holders.clear()
         self.next_look = min(filter(None, map(Growth.next_look, self._growths.values())), default=None)
-        self._context.report(_SCOPE, findings)
+        return piles
 
     def _track(self, key: object, holder: _Holder, step: int) -> Growth:
         seen = self._witnesses.get(key)
@@ -131,7 +129,7 @@ class Census:
         self._witnesses[key] = witness(holder.heaviest[1]) if holder.place.longest > _FEW_ITEMS else None
         return self._growths[key]
 
-    def _judge(self, search: Search, holder: _Holder, growth: Growth) -> Finding | None:
+    def _as_pile(self, search: Search, holder: _Holder, growth: Growth) -> Pile | None:
         place = holder.place
         holding = self._holding(search, holder, growth)
         is_cache = type(place.trail.value) is heap.LruCache
@@ -141,8 +139,10 @@ class Census:
             if line is None or line.effect not in ("accumulates", "adds"):
                 return None
         device = max(holding.bytes_by_device, key=lambda pair: pair[1])[0]
-        pile = Pile(
+        self.holdings.append(holding)
+        return Pile(
             holding,
+            holder.is_tensors,
             growth.grown,
             growth.since,
             place.longest,
@@ -152,8 +152,6 @@ class Census:
             is_cache=is_cache,
             inner_variable=place.trail.inner_variable(),
         )
-        self.holdings.append(holding)
-        return tensor_leak.check(pile) if holder.is_tensors else host_leak.check(pile)
 
     def _holding(self, search: Search, holder: _Holder, growth: Growth | None) -> Holding:
         sizes = holder.tensor_bytes + Counter(cpu=round(holder.other_bytes))

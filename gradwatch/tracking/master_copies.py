@@ -12,7 +12,7 @@ from gradwatch.probes.tensors import checksum, is_distributed, is_zero, read_gra
 
 
 @dataclass
-class Orphans:
+class Outsiders:
     """By id. The optimizer keeps them alive, and a change in the set starts a new record."""
 
     ids: frozenset[int]
@@ -30,7 +30,7 @@ class Orphans:
     def look(self, optimizer: Optimizer, leaf_ids: Collection[int]) -> None:
         """Call it just before the optimizer steps."""
         self.looks += 1
-        self._in_graph.update(self.ids.intersection(leaf_ids))
+        self._in_graph.update(filter(leaf_ids.__contains__, self.ids))
         with_gradient = [each for each in self.dead(optimizer) if each.is_leaf and read_grad(each) is not None]
         now: dict[int, object] = {id(each): checksum(read_grad(each)) for each in some_of(with_gradient)}
         # Unreadable values get the benefit of the doubt. A gradient that has been zeroed is not a new one.

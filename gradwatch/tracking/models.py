@@ -15,14 +15,14 @@ from gradwatch.probes.holders import source
 from gradwatch.probes.models import ModelView, join, named_modules
 from gradwatch.probes.tensors import is_tensor, tensors_in
 from gradwatch.records import Shape, ShapeChange, Site
-from gradwatch.tracking import step as lane
 from gradwatch.tracking.edits import Edit, Provenance
+from gradwatch.tracking.threads import alone
 
 _FORMER_SHAPES_KEPT = 8
 _MOST_REMEMBERED = 50_000
 
 
-class Subjects:
+class Models:
     def __init__(self, on_module: Callable[[nn.Module], None]) -> None:
         self.views: list[ModelView] = []
         self.parameter_ids: set[int] = set()
@@ -36,8 +36,13 @@ class Subjects:
         # The names that the parameters dropped by the latest change had, by id.
         self.dropped: dict[int, str] = {}
         self.digest: int | None = None
+        self.sharded = False
+        # For each module, by id: its model, and how many modules a call of it may run.
+        self.view_of: dict[int, ModelView] = {}
+        self.sizes: dict[int, int] = {}
+        self.unchanged: Callable[[], bool] = self._all_unchanged
         self._on_module = on_module
-        self._view_of: dict[int, ModelView] = {}
+        self._places: dict[int, tuple[int, str, ModelView]] | None = None
         self._titles: dict[ModelView, str] = {}
         self._assignments: dict[tuple[int, str], frames.Position | None] = {}
         self._wrapper: tuple[weakref.ref[nn.Module], int] | None = None
@@ -67,9 +72,6 @@ class Subjects:
         self.views = [view for view in self.views if all(id(module) not in modules for _, module in view.modules())]
         self._index()
 
-    def unchanged(self) -> bool:
-        return all(map(ModelView.unchanged, self.views))
-
     def rescan(self, step: int) -> list[ShapeChange]:
         found = [pair for view in self.views if not view.unchanged() for pair in view.rescan()]
         known = self.parameter_ids
@@ -97,25 +99,12 @@ class Subjects:
                 self.added.add(name)
         return [change for change, _ in found]
 
-    def view_of(self, module: nn.Module) -> ModelView | None:
-        return self._view_of.get(id(module))
-
-    @property
-    def sharded(self) -> bool:
-        return any(view.sharded for view in self.views)
-
     @property
     def elements(self) -> int | None:
         return None if self.sharded or not self.views else sum(view.elements for view in self.views)
 
     def own_views(self) -> list[ModelView]:
-        """Those that no other thread trains. Reading a gradient while another thread writes it crashes Python."""
-        here, unclaimed_too = threading.current_thread(), lane.alone()
-        return [
-            view
-            for view in self.views
-            if view.trainer is here or (unclaimed_too if view.trainer is None else not view.trainer.is_alive())
-        ]
+        return list(filter(_is_own, self.views))
 
     def claim(self, optimizer: Optimizer) -> None:
         """A model whose forward is not seen belongs to the thread that steps it."""
@@ -130,6 +119,16 @@ class Subjects:
         """Of this thread's models, each once."""
         found = {id(tensor): (name, tensor) for view in self.own_views()[::-1] for name, tensor in view.parameters()}
         return dict(found.values())
+
+    def held_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """The part of `parameters()` that an optimizer holds, in the time that it takes to read the optimizer."""
+        if self._places is None:
+            named = {id(tensor): (name, view) for view in self.views[::-1] for name, tensor in view.parameters()}
+            self._places = {key: (index, *pair) for index, (key, pair) in enumerate(named.items())}
+        places = self._places
+        held = sorted((each for each in tensors_in(optimizer) if id(each) in places), key=lambda t: places[id(t)][0])
+        own = set(filter(_is_own, {places[id(tensor)][2] for tensor in held}))
+        return {places[id(tensor)][1]: tensor for tensor in held if places[id(tensor)][2] in own}
 
     def buffers(self) -> dict[str, Tensor]:
         return {name: tensor for view in self.own_views() for name, tensor in view.buffers()}
@@ -172,11 +171,27 @@ class Subjects:
         best = source.best_match(writes, [edit.name for edit in edits])
         return best.site() if best else None
 
+    def _all_unchanged(self) -> bool:
+        return all(map(ModelView.unchanged, self.views))
+
     def _index(self) -> None:
-        self._view_of = {id(module): view for view in self.views for _, module in view.modules()}
+        modules = [(module, view) for view in self.views for _, module in view.modules()]
+        sizes: dict[int, int] = {}
+        for module, _ in reversed(modules):
+            sizes[id(module)] = 1 + sum(sizes.get(key, 0) for key in set(map(id, module._modules.values())))
+        self.view_of, self.sizes, self._places = {id(module): view for module, view in modules}, sizes, None
+        self.unchanged = self.views[0].unchanged if len(self.views) == 1 else self._all_unchanged
+        self.sharded = any(view.sharded for view in self.views)
         self.parameter_ids = set().union(*(view.parameter_ids for view in self.views))
         replicated = self._wrapper is not None and not self.sharded
         self.digest = sum(view.digest() for view in self.views) % 2**32 if replicated else None
+
+
+def _is_own(view: ModelView) -> bool:
+    """No other thread trains it."""
+    if view.trainer is None:
+        return alone()
+    return view.trainer is threading.current_thread() or not view.trainer.is_alive()
 
 
 def _resizes(statement: source.Statement) -> bool:

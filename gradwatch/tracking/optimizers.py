@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch.optim import Optimizer
 
 from gradwatch.probes import frames
 from gradwatch.probes.tensors import tensors_in
-from gradwatch.tracking.models import Subjects
+from gradwatch.tracking.models import Models
+
+# With more than these, work on the whole model is done once a step, and not for each of them.
+FEW_OPTIMIZERS = 8
 
 
 @dataclass(eq=False)
-class Member:
+class TrackedOptimizer:
     reference: weakref.ref[Optimizer]
     number: int
     title: str
@@ -29,54 +33,64 @@ class Member:
     # The step and the models' generation at its last audit.
     audited_step: int = 0
     audited_generation: int = -1
-    layout: list[int] = field(default_factory=list)
+    # Its groups' sizes and its tensors' shapes at its last step, and the ids of those tensors.
+    layout: list[object] = field(default_factory=list)
+    held: set[int] = field(default_factory=set)
     # The names that its tensors had before the model dropped them, by id. It keeps them alive, so the ids hold.
     dropped: dict[int, str] = field(default_factory=dict)
 
 
-def layout_of(optimizer: Optimizer) -> list[int]:
-    """Cheap enough for every step. It changes when a group is added or resized, or a checkpoint is loaded."""
-    return [id(optimizer.state), *[len(group["params"]) for group in optimizer.param_groups]]
-
-
-class Roster:
-    def __init__(self, subjects: Subjects) -> None:
+class Optimizers:
+    def __init__(self, models: Models) -> None:
         self.any_owned = False
-        self._subjects = subjects
-        self._members: dict[int, Member] = {}
+        # An entry may have outlived its optimizer.
+        self.by_id: dict[int, TrackedOptimizer] = {}
+        self._models = models
+        self._holders: dict[int, list[TrackedOptimizer]] = {}
+        self._dead: dict[int, object] = {}
         self._joined = 0
 
-    def get(self, optimizer: Optimizer) -> Member | None:
-        member = self._members.get(id(optimizer))
-        return member if member and member.reference() is optimizer else None
-
-    def join(self, optimizer: Optimizer, step: int, given: bool = False) -> Member:
-        member = self.get(optimizer)
-        if member is None:
-            self._members = {id(live): each for each, live in self.members()}
+    def join(self, optimizer: Optimizer, step: int, given: bool = False) -> TrackedOptimizer:
+        while self._dead:
+            if gone := self.by_id.pop(self._dead.popitem()[0], None):
+                self._set_held(gone, set())
+        tracked = self.by_id.get(id(optimizer))
+        if tracked is None or tracked.reference() is not optimizer:
             self._joined += 1
             kind = type(optimizer).__name__
             # Thousands of optimizers, one for each parameter, have no names worth looking up.
-            name = frames.variable_name(optimizer) if len(self._members) < 16 else None
+            name = frames.variable_name(optimizer) if len(self.by_id) < 16 else None
             title = f"`{name}` ({kind})" if name else f"the {kind} optimizer"
-            member = Member(weakref.ref(optimizer), self._joined, title, given, step)
-            self._members[id(optimizer)] = member
-        member.layout = layout_of(optimizer)
-        self._refresh(member, optimizer)
-        return member
+            reference = weakref.ref(optimizer, partial(self._dead.setdefault, id(optimizer)))
+            tracked = self.by_id[id(optimizer)] = TrackedOptimizer(reference, self._joined, title, given, step)
+        self.refresh(tracked, optimizer)
+        return tracked
 
-    def members(self) -> Iterator[tuple[Member, Optimizer]]:
-        for member in list(self._members.values()):
-            if (optimizer := member.reference()) is not None:
-                yield member, optimizer
+    def live(self) -> Iterator[tuple[TrackedOptimizer, Optimizer]]:
+        for tracked in list(self.by_id.values()):
+            if (optimizer := tracked.reference()) is not None:
+                yield tracked, optimizer
+
+    def holding(self, tensor_ids: Iterable[int]) -> list[TrackedOptimizer]:
+        """The live ones that held any of these tensors when last refreshed, oldest first."""
+        found = {each for key in tensor_ids for each in self._holders.get(key, ()) if each.reference() is not None}
+        return sorted(found, key=lambda tracked: tracked.number)
 
     def note_model_change(self) -> None:
-        for member, optimizer in self.members():
-            self._refresh(member, optimizer)
+        for tracked, optimizer in self.live():
+            self.refresh(tracked, optimizer)
 
-    def _refresh(self, member: Member, optimizer: Optimizer) -> None:
-        held, live = set(map(id, tensors_in(optimizer))), self._subjects.parameter_ids
-        names = {**self._subjects.dropped, **member.dropped}
-        member.dropped = {key: name for key, name in names.items() if key in held and key not in live}
-        member.owned = member.owned or bool(member.dropped) or not held.isdisjoint(live)
-        self.any_owned |= member.owned
+    def refresh(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
+        held, models = list(map(id, tensors_in(optimizer))), self._models
+        outside = (key for key in held if key not in models.parameter_ids)
+        tracked.dropped = {key: name for key in outside if (name := tracked.dropped.get(key, models.dropped.get(key)))}
+        tracked.owned = tracked.owned or bool(tracked.dropped) or not models.parameter_ids.isdisjoint(held)
+        self.any_owned |= tracked.owned
+        self._set_held(tracked, set(held))
+
+    def _set_held(self, tracked: TrackedOptimizer, held: set[int]) -> None:
+        for key in tracked.held ^ held:
+            others = [each for each in self._holders.pop(key, ()) if each is not tracked]
+            if others or key in held:
+                self._holders[key] = [*others, tracked] if key in held else others
+        tracked.held = held

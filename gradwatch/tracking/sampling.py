@@ -16,6 +16,8 @@ class Sampler:
 
     def __init__(self, every: int | None, share: float, first_steps: int = _FIRST_STEPS) -> None:
         self.interval = every or 1
+        # No step before this one is due.
+        self.next_step = 0
         self._fixed = every is not None
         self._share = share
         self._first_steps = first_steps
@@ -23,21 +25,19 @@ class Sampler:
         self._spent = 0.0
 
     def insist(self, steps: int = 1) -> None:
-        self._owed = max(self._owed, steps)
+        self._owed, self.next_step = max(self._owed, steps), 0
 
     def due(self, step: int) -> bool:
-        if self._owed:
-            self._owed -= 1
-            return True
-        return not step % self.interval or step <= self._first_steps
-
-    def steps_until_due(self, step: int) -> int:
-        return 0 if self._owed or step <= self._first_steps else -step % self.interval
+        due = bool(self._owed) or not step % self.interval or step <= self._first_steps
+        self._owed = max(self._owed - 1, 0)
+        self.next_step = step if due else step + -step % self.interval
+        return due
 
     def spent(self, seconds: float, step: int, mean_step_seconds: float) -> None:
         if not self._fixed:
             affordable = 2 ** math.ceil(math.log2(max(seconds / max(self._share * mean_step_seconds, 1e-9), 1)))
             self.interval = min(affordable, _LONGEST_INTERVAL)
+            self.next_step = 0
             self._spent += seconds
             if step < _SHORT_RUN_STEPS or self._spent < _SHORT_RUN_SECONDS:
                 self.interval = min(self.interval, 1 << max((step // self._first_steps).bit_length() - 1, 0))

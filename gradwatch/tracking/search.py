@@ -1,4 +1,4 @@
-"""Starts searches of the heap on behalf of the monitors, and rations the time that they take."""
+"""Starts searches of the heap and rations the time that they take."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.holders.search import Search
 from gradwatch.probes.holders.source import Statement
 from gradwatch.probes.tensors import collector_paused
-from gradwatch.tracking import step as lane
-from gradwatch.tracking.models import Subjects
-from gradwatch.tracking.optimizers import Roster
+from gradwatch.tracking.models import Models
+from gradwatch.tracking.optimizers import Optimizers
+from gradwatch.tracking.threads import alone
 
 # With the analysis that follows, a search pauses training for under 250 ms.
 _USER_SECONDS = 0.07
@@ -28,29 +28,29 @@ _ALLOWANCE_SHARE = 0.002
 
 
 class Searcher:
-    def __init__(self, subjects: Subjects, roster: Roster) -> None:
-        self._subjects = subjects
-        self._roster = roster
+    def __init__(self, models: Models, optimizers: Optimizers) -> None:
+        self._models = models
+        self._optimizers = optimizers
         self._started = time.monotonic()
-        self._spent = 0.0
+        self.seconds = 0.0
         self._turn = 0
 
     def affordable(self) -> bool:
-        return self._spent < _ALLOWANCE_SECONDS + _ALLOWANCE_SHARE * (time.monotonic() - self._started)
+        return self.seconds < _ALLOWANCE_SECONDS + _ALLOWANCE_SHARE * (time.monotonic() - self._started)
 
     @contextmanager
     def search(
         self, left_frames: Sequence[FrameType] = (), on_tensor: Callable[[Tensor, Trail], None] | None = None
     ) -> Iterator[Search]:
         """`left_frames` are those of a traceback. Whatever the search finds must not outlive the block."""
-        subjects, started = self._subjects, time.thread_time()
-        own = subjects.own_views()
-        others = [view for view in subjects.views if view not in own]
+        models, started = self._models, time.thread_time()
+        own = models.own_views()
+        others = [view for view in models.views if view not in own]
         barred = [key for view in others for key in (*view.parameter_ids, *(id(part) for _, part in view.modules()))]
         roots = [root for view in own for _, root in view.roots()]
         stack = list(dict.fromkeys([*left_frames, *frames.stack()]))
         with collector_paused():
-            search = Search(stack, roots, subjects.parameter_ids, _USER_SECONDS, alone=lane.alone(), barred=barred)
+            search = Search(stack, roots, models.parameter_ids, _USER_SECONDS, alone=alone(), barred=barred)
             search.on_tensor = on_tensor
             try:
                 yield search.through_user_code()
@@ -58,7 +58,7 @@ class Searcher:
                 search.release()
                 # This frame is in the list, which would make a cycle that holds the user's frames.
                 stack.clear()
-                self._spent += time.thread_time() - started
+                self.seconds += time.thread_time() - started
 
     def widen(self, search: Search) -> None:
         self._turn += 1
@@ -71,10 +71,10 @@ class Searcher:
                 for optimizer in search.optimizers:
                     # A wrapper has no hooks of its own, and is never seen to step.
                     if "_optimizer_step_pre_hooks" in vars(optimizer):
-                        self._roster.join(optimizer, step)
+                        self._optimizers.join(optimizer, step)
 
     def files(self, stack: Sequence[FrameType] = ()) -> list[str]:
-        return source.user_files(stack or frames.stack(), [module for _, module in self._subjects.modules()])
+        return source.user_files(stack or frames.stack(), [module for _, module in self._models.modules()])
 
     def statement(self, search: Search, trail: Trail) -> Statement | None:
         return source.changing(trail, self.files(search.stack), search.aliases.get(id(trail.value), ()))

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from gradwatch.probes.frames import Position
 from gradwatch.probes.marks import Mark
-
-if TYPE_CHECKING:
-    from gradwatch.probes.models import ModelView
-    from gradwatch.tracking.optimizers import Member
-
-# Of all watches. Not a WeakSet, which cannot be read while another thread adds to it.
-_training_threads: set[weakref.ref[threading.Thread]] = set()
+from gradwatch.probes.models import ModelView
+from gradwatch.tracking.optimizers import TrackedOptimizer
 
 
 @dataclass
@@ -34,9 +27,11 @@ class Walked:
     complete: bool = True
 
 
-class Lane:
+class Step:
     def __init__(self, sequence: int | None) -> None:
         self.thread = threading.current_thread()
+        # Counted from 1, over all threads. Between steps it is that of the next.
+        self.number = 1
         # From a step's first event until the optimizer call that closes it returns.
         self.open = False
         self.sampled = False
@@ -47,16 +42,21 @@ class Lane:
         self.backwards = 0
         self.backward_position: Position | None = None
         self.earlier_backward_position: Position | None = None
-        # The optimizers that have stepped since the last forward or backward.
-        self.stepped: list[Member] = []
+        # The optimizers that have stepped since the last backward, and how often.
+        self.stepped: dict[TrackedOptimizer, int] = {}
         # Whether further optimizer calls belong to the step that has just closed.
         self.trailing = False
         # An optimizer whose audit waits for its closure to have run.
-        self.audit_after: Member | None = None
+        self.awaits_closure: TrackedOptimizer | None = None
         # The models that have run since the last backward.
         self.views: set[ModelView] = set()
         self.mark: Mark | None = None
         self.walked: Walked | None = None
+        # A rule has found something that will make torch raise in this backward or update.
+        self.expects_error = False
+        # The id of the first module that was called, and the modules that calls have covered since the last poll.
+        self.first_called = 0
+        self.modules_called = 0
 
         # The forwards with a graph since the last backward or step. A batch ends when its first module runs again.
         self.forwards = 0
@@ -64,12 +64,3 @@ class Lane:
         self.first_module = 0
         self.batch_mark: Mark | None = None
         self.training_modules: set[int] = set()
-
-
-def note_training(thread: threading.Thread) -> None:
-    _training_threads.add(weakref.ref(thread, _training_threads.discard))
-
-
-def alone() -> bool:
-    here, threads = threading.current_thread(), (reference() for reference in _training_threads.copy())
-    return not any(thread is not None and thread is not here and thread.is_alive() for thread in threads)

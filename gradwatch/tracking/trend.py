@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import median
 
+from gradwatch.records import Forecast
+
 _PARTS = 8
 _SHORTEST_SPAN = 12
 _SPAN_RATIO = 1.12
@@ -46,6 +48,10 @@ class Rise:
 
     def room(self, limit: float) -> float:
         return max(0.0, limit - self.floor - self.surge)
+
+    def forecast(self, device: str, limit: int) -> Forecast:
+        steps_left = self.room(limit) / self.bytes_per_step
+        return Forecast(device, self.bytes_per_step, steps_left, steps_left * self.seconds_per_step, limit)
 
 
 # The lowest reading's step, time and bytes; the highest peak's step and bytes; the first step covered.

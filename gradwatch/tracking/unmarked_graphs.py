@@ -18,7 +18,8 @@ from gradwatch.records import StepRecord
 from gradwatch.tracking import graph_holders
 from gradwatch.tracking.graphs import Graphs
 from gradwatch.tracking.search import Searcher
-from gradwatch.tracking.step import Lane, alone
+from gradwatch.tracking.step import Step
+from gradwatch.tracking.threads import alone
 
 # It looks each time that the run has doubled in length, and at least this often.
 _FIRST_STEP = 40
@@ -29,7 +30,7 @@ _MOST_NODES = 4000
 _FEWEST_STEPS = 16
 
 
-class SideGraphs:
+class UnmarkedGraphs:
     def __init__(self, graphs: Graphs, searcher: Searcher) -> None:
         self._graphs = graphs
         self._searcher = searcher
@@ -39,33 +40,36 @@ class SideGraphs:
     def is_due(self, step: int) -> bool:
         return step >= self._next_step or time.monotonic() - self._last_time > _LONGEST_PAUSE_SECONDS
 
-    def look(self, lane: Lane, recent: Sequence[StepRecord]) -> None:
+    def look(self, step: Step, recent: Sequence[StepRecord]) -> None:
         """Call it as a walked step closes. `recent` are the steps before it."""
-        if not recent or lane.sequence is None or not lane.walked:
+        if not recent or step.sequence is None or not step.walked:
             return
         self._next_step, self._last_time = 2 * recent[-1].step, time.monotonic()
         built = [record.nodes_built or 0 for record in reversed(recent)]
         # The counter is a thread's own. The first step's count includes whatever came before it.
-        if not alone() or max(built[:-1], default=0) <= lane.walked.operations or not self._searcher.affordable():
+        if not alone() or max(built[:-1], default=0) <= step.walked.operations or not self._searcher.affordable():
             return
-        starts = [lane.sequence - nodes for nodes in accumulate(built, initial=0)][::-1]
-        marks, made = self._graphs.marks, dict[int, Mark]()
+        starts = [step.sequence - nodes for nodes in accumulate(built, initial=0)][::-1]
+        made: dict[int, Mark] = {}
         with self._searcher.search() as search:
             deadline = time.thread_time() + _SECONDS
             for place in graph_holders.graph_places(search):
                 if time.thread_time() > deadline:
                     break
-                walk = graph.walk([node for node, _ in place.graph_tensors], _MOST_NODES, deadline)
-                known = walk.marks(marks.key)
-                dated = _by_step(walk.nodes, starts) if all(mark.found_late for mark in known) else {}
-                counted = {mark.step for mark in known}
-                for age, node in dated.items() if len(dated) >= _FEWEST_STEPS else ():
-                    if (step := self._graphs.round - age) not in counted:
-                        if step not in made:
-                            made[step] = marks.new(step)
-                            made[step].found_late = True
-                            marks.retire(made[step])
-                        marks.put(node, made[step])
+                self._mark(graph.walk([node for node, _ in place.graph_tensors], _MOST_NODES, deadline), starts, made)
+
+    def _mark(self, walk: graph.Walk, starts: list[int], made: dict[int, Mark]) -> None:
+        marks = self._graphs.marks
+        known = walk.marks(marks.key)
+        dated = _by_step(walk.nodes, starts) if all(mark.found_late for mark in known) else {}
+        counted = {mark.step for mark in known}
+        for age, node in dated.items() if len(dated) >= _FEWEST_STEPS else ():
+            if (past := self._graphs.round - age) not in counted:
+                if past not in made:
+                    made[past] = marks.new(past)
+                    made[past].found_late = True
+                    marks.retire(made[past])
+                marks.put(node, made[past])
 
 
 def _by_step(nodes: Sequence[Node], starts: list[int]) -> dict[int, Node]:

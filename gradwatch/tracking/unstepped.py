@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradwatch.probes.tensors import checksum, is_zero, read_grad, some_of, version_of
-from gradwatch.rules.desync.untracked_parameter import STRIKES
+
+# The steps over which a suspect's values are compared.
+_STRIKES = 3
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Unstepped:
                 suspect.moves = suspect.values not in (None, values)
                 suspect.fed |= suspect.gradient not in (None, gradient) and not is_zero(gradient)
                 suspect.values, suspect.gradient = values, gradient
-        return any(self._suspects[name].strikes < STRIKES for name in with_gradient)
+        return any(self._suspects[name].strikes < _STRIKES for name in with_gradient)
 
     def acquit(self, names: Iterable[str]) -> None:
         for name in names:
@@ -66,6 +68,6 @@ class Unstepped:
         return [
             name
             for name, each in suspects.items()
-            if each.strikes >= STRIKES
+            if each.strikes >= _STRIKES
             and ((each.fed or fed) and not by_hand if each.values is None else each.fed and not each.moves)
         ]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradwatch
-from tests.memory.loops import Loop, found
+from tests.memory_kit import Loop, found
 
 
 def summed_loss(loop, faulty):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradwatch
-from tests.memory.loops import Loop, run_script, scrape
+from tests.memory_kit import Loop, run_script, scrape
 from tests.support import wait_for
 
 GiB = 2**30
@@ -45,7 +45,7 @@ def test_pinned_memory_is_seen():
 def test_other_allocators(setting):
     source = """
         import torch, gradwatch
-        from tests.memory.loops import Loop
+        from tests.memory_kit import Loop
 
         loop = Loop("cuda")
         watch = gradwatch.attach(loop.model, loop.opt)
@@ -79,7 +79,7 @@ def test_nvml_finds_the_device_that_we_fill():
 def test_no_context_is_made_where_the_job_has_none():
     source = """
         import torch, gradwatch
-        from tests.memory.loops import Loop
+        from tests.memory_kit import Loop
 
         loop = Loop()
         with gradwatch.attach(loop.model) as watch:

@@ -6,16 +6,21 @@ import pytest
 import torch
 
 import gradwatch
-from tests.memory.loops import Loop
+from tests.kit import operators_run
+from tests.memory_kit import Loop
 
 
 def test_ordinary_steps_never_wait_for_the_device():
+    """A read is an operator. The sync debug mode cannot show one, since gradwatch reads nothing while it is on."""
     loop = Loop("cuda")
-    with gradwatch.attach(loop.model, loop.opt) as watch:
-        loop.run(20)
+    loop.run(2)
+    bare = operators_run(lambda: loop.run(20))
+    with gradwatch.attach(loop.model, loop.opt, sample_every=64) as watch:
+        assert operators_run(lambda: loop.run(20)) != bare
+        assert operators_run(lambda: loop.run(20)) == bare
         torch.cuda.set_sync_debug_mode("error")
         try:
-            loop.run(300)
+            loop.run(280)
             with pytest.raises(RuntimeError, match="synchroniz"):
                 loop.batch.sum().item()
         finally:

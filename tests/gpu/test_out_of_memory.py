@@ -8,13 +8,13 @@ import torch
 from torch.cuda import _memory_viz
 
 import gradwatch
-from tests.memory.loops import Loop, found, run_script, saved_logs
+from tests.memory_kit import Loop, found, run_script, saved_logs
 
 
 def test_a_leak_is_forecast_and_its_end_explained():
     source = """
         import atexit, torch, gradwatch
-        from tests.memory.loops import Loop
+        from tests.memory_kit import Loop
 
         def allocations():
             return torch.cuda.memory_stats()["allocation.all.allocated"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from gradwatch.probes import private
 from gradwatch.report.merge import jobs, merge_findings
 from gradwatch.report.reader import read_logs
-from tests.runner.launch import RUN, python
+from tests.launch.launch import RUN, python
 
 SCRIPTS = Path(__file__).with_name("scripts")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")

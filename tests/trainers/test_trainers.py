@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runner.launch import run_many
+from tests.launch.launch import run_many
 
 SCRIPTS = Path(__file__).with_name("scripts")
 

@@ -3,6 +3,7 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.builders.table import Panel as Table
 
+from gradwatch.rules import RULES
 from tools.dashboards.parts import Panel, board, figure, graph, linked_to_runs, listing, stacked, worded
 from tools.dashboards.queries import ALL_RUNS, CHOSEN_RANKS, ONE_RUN, Scope
 
@@ -11,10 +12,7 @@ RED_FROM_ONE = {None: "green", 1: "red"}
 ORANGE_FROM_ONE = {None: "green", 1: "orange"}
 RUNNING = 'state="running"'
 NEEDED_PROBES = 'probe!="saved_tensors"'
-DESYNC_KINDS = (
-    "stale_graph|grad_mismatch|state_mismatch|layer_mismatch|stale_parameter|untracked_parameter|"
-    "unregistered_parameter|shared_parameter|pruned_regrowth|inplace_modified|graph_reused"
-)
+DESYNC_KINDS = "|".join(rule.kind.name for rule in RULES if rule.kind.family == "desync")
 
 
 def fleet() -> Dashboard:

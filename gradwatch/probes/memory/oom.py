@@ -1,9 +1,11 @@
-"""What a post-mortem asks of the process: whether someone will retry, and a snapshot for PyTorch's memory viewer."""
+"""What a post-mortem asks of the process: what the error says, whether someone will retry, and a snapshot."""
 
 from __future__ import annotations
 
 import os
 import pickle
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,6 +15,12 @@ from gradwatch.probes import frames
 # An event with its Python stack takes a few KiB.
 _EVENTS = 5000
 _BATCH_SIZE_FINDERS = ("accelerate.utils.memory", "tuner.batch_size_scaling")
+_SIGNS = re.compile(
+    r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+    r"|(?P<host>DefaultCPUAllocator: (can't allocate|not enough) memory)"
+)
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50, "EiB": 2**60}
+_SIZE = rf"(\d+(?:\.\d*)?) ({'|'.join(_UNITS)})"
 
 
 def inside_batch_size_finder() -> bool:
@@ -54,3 +62,52 @@ def save_snapshot(path: Path) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """What the error says of the moment it was raised. `device` is "cuda" where it names no index."""
+
+    device: str
+    requested: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    cached: int | None = None
+
+
+def find_in(error: BaseException | None) -> tuple[BaseException, Shortage] | None:
+    """Trainers wrap the error in their own, and clean-up code may fail on top of it."""
+    for _ in range(8):
+        if error is None:
+            break
+        if shortage := recognise(error):
+            return error, shortage
+        # Ctrl-C during a retry with a smaller batch is no death by memory.
+        error = None if isinstance(error, KeyboardInterrupt) else error.__cause__ or error.__context__
+    return None
+
+
+def recognise(error: BaseException) -> Shortage | None:
+    if not isinstance(error, (RuntimeError, MemoryError)):
+        return None
+    text = str(error)
+    sign = _SIGNS.search(text)
+    requested = _amount(rf"(?:(?:[Tt]ried|Unable) to allocate|Requested +:) {_SIZE}", text)
+    if isinstance(error, MemoryError) or (sign and sign["host"]):
+        return Shortage("cpu", requested)
+    if not sign and type(error).__name__ != "OutOfMemoryError":
+        return None
+    family = {"XPU": "xpu", "MPS backend": "mps"}.get(sign[1] if sign else "", "cuda")
+    index = re.search(r"(?:GPU|on device) (\d+)", text)
+    return Shortage(
+        f"{family}:{index[1]}" if index else family,
+        requested,
+        free=_amount(rf"of which {_SIZE} is free", text),
+        allocated=_amount(rf"{_SIZE} is allocated by PyTorch", text),
+        cached=_amount(rf"{_SIZE} is reserved by PyTorch but unallocated", text),
+    )
+
+
+def _amount(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text)
+    return int(float(match[1]) * _UNITS[match[2]]) if match else None

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from gradwatch.records import Finding, Rule
-from gradwatch.tracking.edits import Misfit, Provenance, names_of
+from torch import Tensor
+
+from gradwatch.probes import shapes
+from gradwatch.probes.shapes import Misfit
+from gradwatch.records import Finding, Kind
+from gradwatch.rules.base import Backward, Step, Update
+from gradwatch.rules.desync.misfits import MisfitRule, names_of
+from gradwatch.tracking.edits import Provenance
 from gradwatch.wording import names
 
-RULE = Rule(
+KIND = Kind(
     "grad_mismatch",
     family="desync",
     summary="A gradient does not fit its parameter",
@@ -23,10 +29,30 @@ RULE = Rule(
 )
 
 
-def check(misfits: Sequence[Misfit], provenance: Provenance) -> Finding:
+class GradMismatch(MisfitRule):
+    kind = KIND
+
+    def before_backward(self, step: Step, backward: Backward) -> None:
+        if backward.inputs is None:
+            used = set(map(id, backward.walk.leaves()))
+            self._compare("backward", {name: each for name, each in backward.parameters.items() if id(each) in used})
+        step.expects_error |= "backward" in self.wrong
+
+    def before_update(self, step: Step, update: Update) -> None:
+        # A closure may yet drop the gradients.
+        if not update.has_closure and "backward" not in self.wrong:
+            self._compare(str(update.tracked.number), update.parameters)
+        step.expects_error |= bool(self.wrong)
+
+    def _compare(self, scope: str, parameters: Mapping[str, Tensor]) -> None:
+        misfits = list(shapes.gradient_misfits(parameters))
+        self.judge(scope, _finding(misfits, self.provenance(misfits)) if misfits else None)
+
+
+def _finding(misfits: Sequence[Misfit], provenance: Provenance) -> Finding:
     first, others = misfits[0], names_of(misfits)[1:]
     message = f"`{first.name}` has shape {first.shape} but its gradient has shape {first.other_shape}"
-    return RULE.finding(
+    return KIND.finding(
         "critical",
         first.name,
         message + (f"; likewise {names(others)}" if others else ""),

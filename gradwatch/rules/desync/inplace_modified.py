@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
-from gradwatch.records import Finding, Rule, Shape, Site
+from torch import Tensor
+
+from gradwatch.probes import frames, graph
+from gradwatch.probes.graph import Walk
+from gradwatch.probes.holders import source
+from gradwatch.probes.holders.places import Trail
+from gradwatch.probes.tensors import shape_of, storage_keys, tensors_in
+from gradwatch.records import Finding, Kind, Shape, Site
+from gradwatch.rules.base import Failure, Rule, Step
 from gradwatch.wording import agree, names
 
-RULE = Rule(
+KIND = Kind(
     "inplace_modified",
     family="desync",
     summary="A tensor that backward needs was overwritten",
@@ -21,10 +30,86 @@ RULE = Rule(
     false_alarms="None: it explains an error that torch raised. For an unnamed tensor, the line is a best match.",
 )
 
-SIGN = "modified by an inplace operation"
+_SIGN = "modified by an inplace operation"
 
 
-def check_stepped(
+class InplaceModified(Rule):
+    kind = KIND
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        if not failure.backward or _SIGN not in failure.text:
+            return ()
+        finding, failure.explained = self._explain(failure.backward.walk, failure.text), True
+        self.report({finding.subject: finding})
+        self.wake()
+        return [finding]
+
+    def step_closed(self, step: Step) -> None:
+        self.report({})
+
+    def _explain(self, walk: Walk, text: str) -> Finding:
+        backward = frames.user_site()
+        match = re.search(r"\[[\w.]+ \[([\d, ]*)\]\]", text)
+        shape = tuple(map(int, re.findall(r"\d+", match[1]))) if match else None
+        refused = [found for found in graph.unpack_errors(walk.nodes) if _SIGN in found[2]]
+        if not graph.READS_SAVED:
+            # The leaves of that size stand in. A linear layer saves its weight transposed.
+            edges = ((node, leaf.variable) for node, leaf in walk.leaf_edges)
+            refused = [(node, leaf, text) for node, leaf in edges if shape and sorted(leaf.shape) == sorted(shape)]
+        saved = [tensor for _, tensor, _ in refused if tensor is not None]
+        storages = storage_keys(saved)
+        known = {**self.run.models.parameters(), **self.run.models.buffers()}
+        named = {name: tensor for name, tensor in known.items() if storage_keys([tensor]) & storages}
+        holders = [
+            (tracked, held)
+            for tracked, optimizer in self.run.optimizers.live()
+            if (held := _names_in(named, tensors_in(optimizer)))
+        ]
+        stepped = [pair for pair in holders if any(graph.made_before(node, pair[0].sequence) for node, *_ in refused)]
+        if stepped:
+            tracked, held = max(stepped, key=lambda pair: pair[0].sequence)
+            twin = next((other.title for other, _ in holders if other is not tracked), None)
+            return _stepped(held, tracked.title, twin, frames.site_at(tracked.position), backward)
+        names, write = list(named), None
+        if not names:
+            names, write = self._variables(storages)
+        shape = shape or (shape_of(saved[0]) if saved else None)
+        saver = refused[0][0].name() if refused and graph.READS_SAVED else "an operation"
+        return _written(names, shape, saver, write or self._likely_write(names), backward)
+
+    def _variables(self, storages: set[int]) -> tuple[list[str], Site | None]:
+        trails: list[Trail] = []
+
+        def note(tensor: Tensor, trail: Trail) -> None:
+            if storage_keys([tensor]) & storages:
+                trails.append(trail)
+
+        with self.run.search.search(on_tensor=note) as search:
+            line = self.run.search.statement(search, trails[0]) if trails else None
+            paths = [search.path(trail) for trail in trails[:3]]
+            trails.clear()
+        return paths, line.site() if line and line.in_place else None
+
+    def _likely_write(self, names: list[str]) -> Site | None:
+        """A line that writes in place: to something of that name or, for a tensor with no name, in a forward."""
+        words = {word for name in names for word in re.findall(r"\w+", name)[-1:]}
+        statements = list(source.statements(self.run.search.files()))
+        writes = [each for each in statements if each.in_place and each.function != "__init__" and each.uses]
+        writes += [each for each in statements if each.in_place and not each.uses and each.target[:1] != ("self",)]
+        if names:
+            found = [each for each in writes if words.intersection(each.target)]
+        else:
+            found = [each for each in writes if each.function == "forward"]
+            found = found or [each for each in statements if "inplace" in each.uses]
+        return found[0].site() if found else None
+
+
+def _names_in(named: dict[str, Tensor], tensors: list[Tensor]) -> list[str]:
+    held = set(map(id, tensors))
+    return [name for name, tensor in named.items() if id(tensor) in held]
+
+
+def _stepped(
     parameters: Sequence[str], optimizer: str, twin: str | None, step_site: Site | None, backward: Site | None
 ) -> Finding:
     """`twin` is another optimizer that holds the same parameters."""
@@ -34,7 +119,7 @@ def check_stepped(
     if twin:
         notes.append(f"{twin} holds {them} too")
         fix = f"check that {optimizer} was built over the right model; if so, {fix}"
-    return RULE.finding(
+    return KIND.finding(
         "critical",
         parameters[0],
         f"{optimizer} changed {names(parameters)} after a forward had saved {them} for this backward",
@@ -44,11 +129,11 @@ def check_stepped(
     )
 
 
-def check_written(
+def _written(
     tensors: Sequence[str], shape: Shape | None, saver: str, write: Site | None, backward: Site | None
 ) -> Finding:
     what = names(tensors) if tensors else f"a tensor of shape {shape}"
-    return RULE.finding(
+    return KIND.finding(
         "critical",
         tensors[0] if tensors else saver,
         f"{what} {'were' if len(tensors) > 1 else 'was'} overwritten after {saver} had saved it for this backward",

@@ -6,10 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradwatch.records import Finding, Rule, Site
+from gradwatch.probes import frames, zeros
+from gradwatch.probes.holders import source
+from gradwatch.probes.tensors import shape_of
+from gradwatch.records import Finding, Kind, Shape, Site
+from gradwatch.rules.base import Backward, Rule, Step
 from gradwatch.wording import names
 
-RULE = Rule(
+KIND = Kind(
     "pruned_regrowth",
     family="desync",
     summary="Weights that were zeroed come back",
@@ -30,6 +34,9 @@ _RESET = 0.995
 _LEFT_WHEN_REGROWN = 1 / 3
 # Under an L1 proximal step single zeros come and go, which in a small weight is a large share.
 _STANDARD_ERRORS = 3.0
+# In a smaller weight, a few zeros are chance.
+_FEWEST_ELEMENTS = 16
+_STEPS_AFTER_PRUNING = 3
 
 
 @dataclass
@@ -62,13 +69,79 @@ class Zeros:
         )
 
 
-def may_be_pruned(share: float) -> bool:
-    return _LEAST_PRUNED <= share < _RESET
+class PrunedRegrowth(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        self._weights: dict[str, tuple[Shape | None, Zeros]] = {}
+        self._once_masked: set[str] = set()
+        self._multiplied: set[int] = set()
+        self._site: Site | None = None
+
+    def before_backward(self, step: Step, backward: Backward) -> None:
+        """A weight that forward multiplies by a mask may hold anything beneath it."""
+        if any(history.pruned for _, history in self._weights.values()):
+            edges = backward.walk.leaf_edges
+            self._multiplied = {id(leaf.variable) for node, leaf in edges if node.name() in zeros.MASKING_NODES}
+
+    def step_opened(self, step: Step, changed: bool) -> None:
+        sparsity = self.run.sparsity
+        if sparsity.shares is None:
+            return
+        self._once_masked.update(map(zeros.unmasked_name, sparsity.masked))
+        before, parameters = self._weights, self.run.models.parameters()
+        # Those of models on other threads stay.
+        everywhere = {name for view in self.run.models.views for name in view.slots}
+        self._weights = {name: known for name, known in before.items() if name in everywhere and name not in parameters}
+        for name, share in sparsity.shares.items():
+            tensor = parameters[name]
+            if name in sparsity.masked or tensor.numel() < _FEWEST_ELEMENTS or not tensor.requires_grad:
+                continue
+            shape, history = before.get(name, (None, None))
+            if history is None or shape != shape_of(tensor):
+                # Zeros that were there from the start, or came with new rows, may be an initialisation.
+                was_pruned = _LEAST_PRUNED <= share < _RESET and zeros.look_pruned(tensor)
+                history = Zeros(0.0 if was_pruned else share, released=name in self._once_masked)
+            if history.add(share, tensor.numel(), step.number):
+                if zeros.look_clamped(tensor):
+                    history = Zeros(share)
+                else:
+                    sparsity.wants_steps = _STEPS_AFTER_PRUNING
+            self._weights[name] = shape_of(tensor), history
+        if sparsity.wants_steps:
+            self.run.sampler.insist()
+        regrown = [
+            (name, history)
+            for name, (_, history) in self._weights.items()
+            if history.regrown and id(parameters.get(name)) not in self._multiplied and not self.ignores(name)
+        ]
+        if regrown:
+            self._site = self._site or self._zeroing_line() or frames.user_site()
+        self.report({"regrowth": _finding(regrown, self._site)} if regrown else {})
+
+    def _zeroing_line(self) -> Site | None:
+        running = {frame.f_code.co_name for frame in frames.stack()}
+
+        def likeness(write: source.Statement) -> tuple[bool, bool]:
+            return any(
+                "mask" in word or "prun" in word for word in (*write.uses, write.function)
+            ), write.function in running
+
+        writes = (
+            each
+            for each in source.statements(self.run.search.files(), ["weight", "data"])
+            if each.in_place
+            and {"weight", "data"}.intersection(each.target)
+            and "grad" not in (*each.target, *each.uses)
+        )
+        best = max((each for each in writes if each.function != "__init__"), key=likeness, default=None)
+        return best.site() if best else None
 
 
-def check(weights: Sequence[tuple[str, Zeros]], site: Site | None) -> Finding:
+def _finding(weights: Sequence[tuple[str, Zeros]], site: Site | None) -> Finding:
     name, zeros = weights[0]
-    return RULE.finding(
+    return KIND.finding(
         "info" if all(each.released for _, each in weights) else "warning",
         name,
         f"the zeroed weights of {names([name for name, _ in weights])} have come back",

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradwatch.records import Finding, Rule, Site
+from gradwatch.probes import frames
+from gradwatch.probes.tensors import checksum, is_zero, read_grad
+from gradwatch.records import Finding, Kind, Site
+from gradwatch.rules.base import Rule, Step, Update
+from gradwatch.tracking.optimizers import TrackedOptimizer
 from gradwatch.wording import agree, names
 
-RULE = Rule(
+KIND = Kind(
     "shared_parameter",
     family="desync",
     summary="Two optimizers step a parameter on one gradient",
@@ -21,8 +25,48 @@ RULE = Rule(
 )
 
 
-def check(parameters: Sequence[str], first: str, second: str, first_site: Site | None, site: Site | None) -> Finding:
-    return RULE.finding(
+_COMPARED = 4
+
+
+class SharedParameter(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        # The gradients that each optimizer last stepped on, of parameters that another holds too.
+        self._gradients: dict[TrackedOptimizer, tuple[int, dict[str, object]]] = {}
+        self._findings: dict[tuple[TrackedOptimizer, TrackedOptimizer], Finding] = {}
+
+    def gradients_ready(self, step: Step, update: Update) -> None:
+        second = update.tracked
+        others = [each for each in self.run.optimizers.holding(second.held) if each is not second]
+        if not others and not self._findings:
+            return
+        self._gradients = {each: kept for each, kept in self._gradients.items() if each.reference() is not None}
+        self._findings = {
+            pair: found
+            for pair, found in self._findings.items()
+            if pair[1] is not second and all(each.reference() is not None for each in pair)
+        }
+        sums: dict[str, object] = {}
+        fed = {name: each for name, each in update.parameters.items() if read_grad(each) is not None}
+        for first in others:
+            shared = [name for name, each in fed.items() if id(each) in first.held]
+            sums.update({name: checksum(read_grad(fed[name])) for name in shared[:_COMPARED] if name not in sums})
+            backwards, before = self._gradients.get(first, (None, {}))
+            same = any(
+                sums[name] and before.get(name) == sums[name] and not is_zero(sums[name]) for name in shared[:_COMPARED]
+            )
+            shared = [name for name in shared if not self.ignores(name)]
+            if first in step.stepped and backwards == second.backwards and same and shared:
+                sites = frames.site_at(first.position), frames.site_at(second.position)
+                self._findings[first, second] = _finding(shared, first.title, second.title, *sites)
+        self._gradients[second] = second.backwards, sums
+        self.report({f"{a.number} {b.number}": found for (a, b), found in self._findings.items()})
+
+
+def _finding(parameters: Sequence[str], first: str, second: str, first_site: Site | None, site: Site | None) -> Finding:
+    return KIND.finding(
         "warning",
         parameters[0],
         f"{names(parameters)} {agree(parameters, 'is', 'are')} stepped by both {first} and {second} on one gradient",

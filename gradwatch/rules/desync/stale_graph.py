@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradwatch.records import Finding, Rule
-from gradwatch.tracking.edits import Misfit, Provenance, names_of
+from gradwatch.probes import graph, shapes
+from gradwatch.probes.shapes import Misfit
+from gradwatch.records import Finding, Kind
+from gradwatch.rules.base import Backward, Failure, Step
+from gradwatch.rules.desync.misfits import MisfitRule, names_of
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.edits import Provenance
 from gradwatch.wording import agree, names
 
-RULE = Rule(
+KIND = Kind(
     "stale_graph",
     family="desync",
     summary="An old graph pins a parameter's former shape",
@@ -23,7 +28,55 @@ RULE = Rule(
 )
 
 
-def check(misfits: Sequence[Misfit], holders: Sequence[str], replicated: bool, provenance: Provenance) -> Finding:
+class StaleGraph(MisfitRule):
+    kind = KIND
+
+    def start(self) -> None:
+        super().start()
+        self._pinning: list[str] = []
+
+    def step_opened(self, step: Step, changed: bool) -> None:
+        if changed and any(edit.in_place and edit.step == step.number for edit in self.run.models.edits.values()):
+            self._note_resizes(step)
+            self._find_pinning()
+
+    def before_backward(self, step: Step, backward: Backward) -> None:
+        name_of = {id(tensor): name for name, tensor in backward.parameters.items()}
+        pinned = {
+            name_of[key]: Misfit(name_of[key], tuple(node.variable.shape), shape)
+            for node in backward.walk.accumulators
+            if (shape := shapes.pinned_shape(node)) is not None and (key := id(node.variable)) in name_of
+        }
+        misfits = [pinned[name] for name in backward.parameters if name in pinned]
+        replicated = self.run.models.wrapper_is_stale
+        self.judge("", _finding(misfits, self._pinning, replicated, self.provenance(misfits)) if misfits else None)
+        step.expects_error |= bool(misfits)
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        if failure.backward and failure.after_change:
+            self._note_resizes(step)
+        return super().failed(step, failure)
+
+    def _note_resizes(self, step: Step) -> None:
+        """Call it only if no forward has run since they were made."""
+        edits = self.run.models.edits
+        for name, tensor in self.run.models.parameters().items():
+            if (edit := edits.get(name)) and edit.in_place and edit.step == step.number and edit.old_shape is not None:
+                shapes.note_resize(tensor, edit.old_shape)
+
+    def _find_pinning(self) -> None:
+        """Call it before the forward that follows a resize: by the backward, `loss` has been assigned again."""
+        self._pinning = []
+        if self.run.search.affordable():
+            with self.run.search.search() as search:
+                for place in graph_holders.graph_places(search)[:32]:
+                    walk = graph.walk([node for node, _ in place.graph_tensors[:8]], most=10_000)
+                    if any(shapes.pinned_shape(node) is not None for node in walk.accumulators):
+                        holder = max(place.lineage(), key=lambda outer: outer.longest) if place.wild else place
+                        self._pinning.append(search.path(holder.spellable().trail))
+
+
+def _finding(misfits: Sequence[Misfit], holders: Sequence[str], replicated: bool, provenance: Provenance) -> Finding:
     first, parameters = misfits[0], names_of(misfits)
     notes = [f"autograd expects {first.other_shape} for `{first.name}`, which is now {first.shape}"]
     fix = "call watch.resync() after resizing, or drop every old loss and output before the next forward"
@@ -33,7 +86,7 @@ def check(misfits: Sequence[Misfit], holders: Sequence[str], replicated: bool, p
     elif holders:
         notes.append(f"the old graph was kept alive by {names(holders)}")
         fix = f"call watch.resync() after resizing, or `del {', '.join(holders[:6])}` before the next forward"
-    return RULE.finding(
+    return KIND.finding(
         "critical",
         first.name,
         f"an old graph pins the former {agree(parameters, 'shape', 'shapes')} of {names(parameters)}",

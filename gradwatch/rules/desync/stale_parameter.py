@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradwatch.records import Finding, Rule
+from gradwatch.probes import frames
+from gradwatch.probes.tensors import shape_of
+from gradwatch.records import Finding, Kind
+from gradwatch.rules.base import Rule, Step, Update
 from gradwatch.tracking.edits import Provenance
+from gradwatch.tracking.optimizers import TrackedOptimizer
 from gradwatch.wording import agree, count, names
 
-RULE = Rule(
+KIND = Kind(
     "stale_parameter",
     family="desync",
     summary="The optimizer holds tensors that the model no longer uses",
@@ -22,15 +26,57 @@ RULE = Rule(
     false_alarms="None known. Master copies, which keep getting fresh gradients, are recognised.",
 )
 
-# Steps of that optimizer. The second shows whether its tensors get fresh gradients.
-STRIKES = 2
+
+class StaleParameter(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        # Each finding, with the parameters that it says are left out.
+        self._stale: dict[TrackedOptimizer, tuple[list[str], Finding]] = {}
+
+    def gradients_ready(self, step: Step, update: Update) -> None:
+        tracked, dead = update.tracked, self.run.coverage.dead(update.tracked, update.optimizer)
+        if dead is None or not (dead or self._stale):
+            return
+        dropped = [tracked.dropped[id(each)] for each in dead if id(each) in tracked.dropped]
+        # Of tensors that were dropped before attach(), only the shapes tell.
+        shapes = {shape_of(each) for each in dead if each.requires_grad and id(each) not in tracked.dropped}
+        models, unstepped = self.run.models, self.run.coverage.unstepped
+        frozen_out = [
+            name
+            for name, shape in (self.run.coverage.uncovered.items() if dead else ())
+            if ((dropped and name in models.edits) or (name in unstepped and shape in shapes))
+            and not unstepped.moves(name)
+        ]
+        wanted = [name for name in frozen_out if not self.ignores(name)]
+        if not wanted and (frozen_out or not dropped):
+            self._stale.pop(tracked, None)
+        elif tracked not in self._stale or self._stale[tracked][0] != wanted:
+            how = models.provenance(wanted or dropped, frames.site_at(tracked.position))
+            self._stale[tracked] = wanted, _finding(tracked.title, dropped, len(dead), wanted, how)
+        for other, (left_out, _) in list(self._stale.items()):
+            taken_over = tracked.number > other.number and all(name in update.parameters for name in left_out)
+            if taken_over or other.reference() is None:
+                del self._stale[other]
+        self._publish()
+
+    def repaired(self, step: Step) -> None:
+        self._stale = {}
+        self._publish()
+
+    def _publish(self) -> None:
+        self.run.coverage.explained = set().union(*(left_out for left_out, _ in self._stale.values()))
+        self.report({f"{each.number} {found.severity}": found for each, (_, found) in self._stale.items()})
 
 
-def check(optimizer: str, dead: Sequence[str], dead_count: int, frozen_out: Sequence[str], how: Provenance) -> Finding:
+def _finding(
+    optimizer: str, dead: Sequence[str], dead_count: int, frozen_out: Sequence[str], how: Provenance
+) -> Finding:
     """`dead` are the names that its unused tensors had; `frozen_out` are the parameters that took their place."""
     tensors = count(dead_count, "tensor")
     if not frozen_out:
-        return RULE.finding(
+        return KIND.finding(
             "info",
             dead[0],
             f"{optimizer} still holds {tensors} that the model has dropped: {names(dead)}",
@@ -38,7 +84,7 @@ def check(optimizer: str, dead: Sequence[str], dead_count: int, frozen_out: Sequ
             site=how.site,
             notes=how.notes(),
         )
-    return RULE.finding(
+    return KIND.finding(
         "critical",
         frozen_out[0],
         f"{names(frozen_out)} {agree(frozen_out, 'is', 'are')} not training: {optimizer} steps {tensors} that the "

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Literal
 
-from gradwatch.records import Finding, Rule, Site
+from torch import Tensor, nn
+
+from gradwatch.probes import frames, graph, temporary_hooks
+from gradwatch.probes.holders import source
+from gradwatch.probes.models import join, named_modules
+from gradwatch.probes.tensors import checksum, is_distributed, is_tensor, node_of, tensors_in, witness
+from gradwatch.records import Finding, Kind, Site
+from gradwatch.rules.base import Backward, Rule, Step
 from gradwatch.wording import agree, names
 
-RULE = Rule(
+KIND = Kind(
     "unregistered_parameter",
     family="desync",
     summary="A trainable tensor that its module does not register",
@@ -22,7 +31,10 @@ RULE = Rule(
     false_alarms="A fixed network hidden in a list on purpose. Freezing it ends the finding, and saves the work.",
 )
 
-STRIKES = 3
+_STRIKES = 3
+_MODULE_INTERNALS = frozenset(nn.Module().__dict__)
+_MOST_ITEMS = 256
+_MOST_HOOKS = 8
 Form = Literal["converted", "container", "plain", "built"]
 
 _WHY: dict[Form, tuple[str, str]] = {
@@ -45,9 +57,176 @@ _WHY: dict[Form, tuple[str, str]] = {
 }
 
 
-def check(paths: Sequence[str], form: Form, site: Site | None) -> Finding:
+@dataclass
+class _Suspect:
+    form: Form
+    # The memory and the values of one of its tensors. One that is replaced or moved by hand is not forgotten.
+    evidence: object
+    site: Site | None
+    strikes: int = 0
+    step: int = 0
+    changes: bool = False
+
+
+class UnregisteredParameter(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        self._unsettled = self._wants_hook = False
+        self._suspects: dict[str, _Suspect] = {}
+        self._witnesses: set[object] = set()
+        self._release: temporary_hooks.Release | None = None
+        self._hooks_set = 0
+        self._inputs: set[int] = set()
+        # The Parameters made inside a watched forward, by id, each with its layer's name and its line.
+        self._built: dict[int, tuple[str, Site]] = {}
+
+    def step_opened(self, step: Step, changed: bool) -> None:
+        if self._wants_hook:
+            self._unhook()
+            self._wants_hook, self._built, self._hooks_set = False, {}, self._hooks_set + 1
+            self._release = temporary_hooks.on_new_parameters(self._note_new)
+        if self._unsettled:
+            self.run.sampler.insist()
+
+    def before_backward(self, step: Step, backward: Backward) -> None:
+        if backward.inputs is None:
+            self._unhook()
+            self._examine(step, backward.walk)
+        else:
+            # A tensor that `autograd.grad` differentiates by, such as a grid of points, needs no training.
+            self._inputs.update(map(id, backward.inputs))
+
+    def step_closed(self, step: Step) -> None:
+        self._unhook()
+
+    def closed(self, step: Step, error: BaseException | None) -> None:
+        self._unhook()
+
+    def _unhook(self) -> None:
+        if self._release:
+            self._release()
+            self._release = None
+
+    def _examine(self, step: Step, walk: graph.Walk) -> None:
+        registered = self.run.models.parameter_ids
+        unregistered = {
+            id(leaf): leaf for leaf in walk.leaves() if id(leaf) not in registered and not is_distributed(leaf)
+        }
+        while self._inputs:
+            unregistered.pop(self._inputs.pop(), None)
+        if any(each.strikes == 1 and each.form != "built" and not each.changes for each in self._suspects.values()):
+            self.run.search.find_optimizers(step.number)
+        for _, optimizer in self.run.optimizers.live() if unregistered else ():
+            for tensor in tensors_in(optimizer):
+                unregistered.pop(id(tensor), None)
+        if not unregistered and not self._suspects:
+            return
+        number, found = step.number, set()
+        for path, form, tensor in self._held(unregistered) if unregistered else ():
+            if path not in found:
+                found.add(path)
+                self._strike(path, form, (witness(tensor), checksum(tensor)), None, number)
+        for key, (path, site) in self._built.items():
+            if key in unregistered and path not in found:
+                found.add(path)
+                self._strike(path, "built", None, site, number)
+        self._built = {}
+        witnesses: set[object] = {witness(leaf) for leaf in unregistered.values() if type(leaf) is nn.Parameter}
+        fresh, self._witnesses = bool(witnesses - self._witnesses), witnesses
+        # A suspect that other backwards do not reach, as in a GAN, gets a few steps.
+        # One that is built anew lasts while new Parameters keep coming.
+        self._suspects = {
+            path: each
+            for path, each in self._suspects.items()
+            if path in found or (fresh if each.form == "built" else number - each.step < 2)
+        }
+        pending = any(each.strikes < _STRIKES and not each.changes for each in self._suspects.values())
+        self._wants_hook = fresh and self._hooks_set < _MOST_HOOKS + number.bit_length()
+        self._unsettled = self._wants_hook or pending
+        self._publish()
+
+    def _strike(self, path: str, form: Form, evidence: object, site: Site | None, step: int) -> None:
+        suspect = self._suspects.setdefault(path, _Suspect(form, evidence, site))
+        if suspect.evidence != evidence:
+            suspect.evidence, suspect.strikes, suspect.changes = evidence, 0, True
+        elif suspect.step != step:
+            suspect.strikes += 1
+        suspect.step = step
+
+    def _publish(self) -> None:
+        groups: dict[tuple[Form, str], list[str]] = {}
+        for path, suspect in self._suspects.items():
+            ignored = self.ignores(path)
+            if suspect.strikes >= _STRIKES and not (ignored or suspect.changes):
+                suspect.site = suspect.site or self._assignment(path) or frames.user_site()
+                groups.setdefault((suspect.form, str(suspect.site)), []).append(path)
+        findings: dict[str, Finding] = {
+            f"{form} {line}": _finding(paths, form, self._suspects[paths[0]].site)
+            for (form, line), paths in groups.items()
+        }
+        self.report(findings)
+
+    def _held(self, unregistered: dict[int, Tensor]) -> Iterator[tuple[str, Form, Tensor]]:
+        """The attributes of watched modules that lead to these leaves."""
+        for view in self.run.models.own_views():
+            for prefix, module in view.modules():
+                for key in sorted(module.__dict__.keys() - _MODULE_INTERNALS):
+                    value = module.__dict__[key]
+                    for tensor in _tensors_under(value):
+                        if id(tensor) in unregistered:
+                            yield join(prefix, key), "plain" if tensor is value else "container", tensor
+                        elif (node := node_of(tensor)) is not None:
+                            origin = graph.walk([node], most=16)
+                            leaves = origin.leaves()
+                            if origin.complete and leaves and all(id(leaf) in unregistered for leaf in leaves):
+                                yield join(prefix, key), "converted", tensor
+
+    def _assignment(self, path: str) -> Site | None:
+        prefix, _, key = path.rpartition(".")
+        owners = [module for name, module in self.run.models.modules() if name == prefix]
+        files = list(dict.fromkeys(source.user_files((), owners) + self.run.search.files()))
+        stores = (each for each in source.statements(files) if each.target[-1:] == (key,) and each.effect != "calls")
+        return next((each.site() for each in stores), None)
+
+    def _note_new(self, parameter: nn.Parameter, frame: FrameType) -> None:
+        self.run.guard.run(KIND.name, self._note_built, parameter, frame)
+
+    def _note_built(self, parameter: nn.Parameter, frame: FrameType) -> None:
+        watched = {id(module) for _, module in self.run.models.modules()}
+        for outer in frames.stack(frame):
+            code = outer.f_code
+            if code.co_name == "_call_impl" or "fsdp" in code.co_filename:
+                return
+            owner = next(frames.selves([outer]), None) if frames.origin(code.co_filename) != "plumbing" else None
+            if id(owner) in watched and any(each.f_code.co_name == "_call_impl" for each in frames.stack(outer)):
+                site = frames.site(code.co_filename, outer.f_lineno, code.co_name)
+                stores = (each for each in source.statements([code.co_filename]) if each.line == site.line)
+                variable = next((each.target[-1] for each in stores if each.effect != "calls" and each.target), None)
+                self._built[id(parameter)] = f"{variable or 'a layer'} in {type(owner).__name__}", site
+                return
+
+
+def _tensors_under(value: Any, depth: int = 3) -> Iterator[Tensor]:
+    kind = type(value)
+    if is_tensor(value):
+        if value.requires_grad:
+            yield value
+    elif issubclass(kind, nn.Module):
+        for _, module in named_modules(value):
+            yield from (tensor for tensor in module._parameters.values() if tensor is not None)
+    elif depth and issubclass(kind, (list, tuple, dict)):
+        base: Any = next(base for base in (list, tuple, dict) if issubclass(kind, base))
+        if base.__len__(value) <= _MOST_ITEMS:
+            parts: Sequence[Any] = list(dict.values(value) if base is dict else base.__iter__(value))
+            for part in parts:
+                yield from _tensors_under(part, depth - 1)
+
+
+def _finding(paths: Sequence[str], form: Form, site: Site | None) -> Finding:
     why, fix = _WHY[form]
-    return RULE.finding(
+    return KIND.finding(
         "critical",
         paths[0],
         f"{names(paths)} never {agree(paths, 'trains: it is', 'train: each is')} {why}",

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from gradwatch.records import Finding, Rule, Site
+from gradwatch.probes import frames, graph
+from gradwatch.records import UNNAMED, Finding, Kind, Site
+from gradwatch.rules.base import Rule, Step
+from gradwatch.tracking import graph_holders
 from gradwatch.wording import agree, carrier, count, detaching, names
 
-RULE = Rule(
+KIND = Kind(
     "graph_growth",
     family="leak",
     summary="Each backward walks through more past steps",
@@ -28,9 +33,11 @@ RULE = Rule(
 _STEPS = 24
 _RISES = 3
 _WALKS_TO_RESOLVE = 8
+_MOST_CANDIDATES = 64
+_tag_numbers = itertools.count()
 
 
-class Reach:
+class _Reach:
     """Whether backwards keep reaching the same old step, through ever more steps."""
 
     def __init__(self) -> None:
@@ -62,7 +69,81 @@ class Reach:
             self.growing = False
 
 
-def check(carriers: Sequence[str], steps: int, nodes: int, in_place: bool, site: Site | None) -> Finding:
+class _Candidate(NamedTuple):
+    path: str
+    site: Site | None
+    feeds_itself: bool
+    in_place: bool
+
+
+class GraphGrowth(Rule):
+    """When a step opens, the nodes that variables hold are tagged. Those that its backward meets are the carriers."""
+
+    kind = KIND
+
+    def start(self) -> None:
+        self._reach = _Reach()
+        self._wants_walk = self._wants_tags = False
+        self._tag: str | None = None
+        self._met: list[_Candidate] = []
+        self._nodes = 0
+        self._attempts = 0
+
+    def step_opened(self, step: Step, changed: bool) -> None:
+        if not self._wants_tags:
+            return
+        self._wants_tags, self._tag = False, f"gradwatch.carrier.{next(_tag_numbers)}"
+        with self.run.search.search() as search:
+            if not any(graph_holders.graph_tensors(search)):
+                self.run.search.widen(search)
+            for place in graph_holders.graph_places(search)[:_MOST_CANDIDATES]:
+                for node, trail in place.graph_tensors[-8:]:
+                    line = self.run.search.statement(search, trail)
+                    path = search.path(trail)
+                    if line and len(line.target) == 1 and line.target[0] in search.aliases.get(id(trail.value), ()):
+                        path = line.target[0]
+                    feeds = line is not None and line.effect in ("accumulates", "stores")
+                    found = _Candidate(
+                        path, line.site() if line else None, feeds, line is not None and line.effect == "stores"
+                    )
+                    node.metadata.setdefault(self._tag, found)
+
+    def graph_walked(self, step: Step, walk: graph.Walk) -> None:
+        self._nodes = len(walk.nodes)
+        if self._tag:
+            self._met += filter(None, (node.metadata.get(self._tag) for node in walk.nodes))
+        self.wake(walk=self._wants_walk)
+
+    def step_closed(self, step: Step) -> None:
+        reach, walked, retained = self._reach, step.walked, self.run.retained
+        if walked:
+            reach.add(walked.earlier_steps, walked.complete)
+            if reach.growing and self._tag:
+                self._name_carriers(step)
+            elif retained.is_growing and not reach.growing:
+                retained.carriers, self._attempts = [], 0
+                self.report({})
+            retained.is_growing, self._tag, self._met = reach.growing, None, []
+            self._wants_tags = reach.growing and not retained.carriers and self._attempts < 3
+            # Steps that were not walked leave no marks beneath a carried state, so suspicion needs every step.
+            suspicious = not reach.growing and len(walked.earlier_steps) > 1 and reach.suspicious
+            self._wants_walk = self._wants_tags or suspicious
+        if self._wants_walk:
+            self.wake(walk=True)
+
+    def _name_carriers(self, step: Step) -> None:
+        self._attempts += 1
+        closed = self.run.graphs.round - 1
+        # Of a chain of variables, the one nearest the old graph is where the history enters.
+        chosen = [candidate for candidate in self._met if candidate.feeds_itself] or self._met[:1]
+        carriers = self.run.retained.carriers = list(dict.fromkeys(candidate.path for candidate in chosen))
+        site = (chosen[0].site if chosen else None) or frames.site_at(step.backward_position)
+        in_place = bool(chosen) and chosen[0].in_place
+        finding = _finding(carriers, closed - (self._reach.oldest or closed), self._nodes, in_place, site)
+        self.report({carriers[0] if chosen else UNNAMED: finding})
+
+
+def _finding(carriers: Sequence[str], steps: int, nodes: int, in_place: bool, site: Site | None) -> Finding:
     walks = f"each backward walks through all {count(steps, 'earlier step')}"
     if not carriers:
         subject, message = "unknown carrier", walks
@@ -74,7 +155,7 @@ def check(carriers: Sequence[str], steps: int, nodes: int, in_place: bool, site:
         fix = f"cut the history between steps: {detaching(first)}"
         if in_place:
             fix = f"write into a fresh tensor each step, or call {subject}.detach_() between steps"
-    return RULE.finding(
+    return KIND.finding(
         "warning",
         subject,
         message,

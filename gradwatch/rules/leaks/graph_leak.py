@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+import threading
+from collections.abc import Sequence
 
-from gradwatch.records import Finding, Holding, Rule, Severity, Site
+from gradwatch.probes import frames, graph
+from gradwatch.probes.holders import source
+from gradwatch.probes.tensors import Node, Tally, storage_keys
+from gradwatch.records import UNNAMED, Finding, Kind, Severity, Site
+from gradwatch.rules.base import Rule, Step
+from gradwatch.tracking import graph_holders
+from gradwatch.tracking.graphs import HEALTHY_GRAPHS
+from gradwatch.tracking.retained import Leak
 from gradwatch.wording import agree, count, names, size
 
-RULE = Rule(
+KIND = Kind(
     "graph_leak",
     family="leak",
     summary="Graphs of past steps or validation batches stay alive",
@@ -29,38 +36,133 @@ RULE = Rule(
     ),
 )
 
-STEPS = 32
-VALIDATION_BATCHES = 16
-FEWEST_BATCHES = 4
-LARGE_BYTES = 100 * 2**20
+_STEPS = 32
+_VALIDATION_BATCHES = 16
+_FEWEST_BATCHES = 4
+_LARGE_BYTES = 100 * 2**20
 # Until then, graphs that nothing refers to may be garbage that the collector has yet to free.
-STEPS_WITHOUT_HOLDER = 128
+_STEPS_WITHOUT_HOLDER = 128
 _SHORT_WINDOW = 128
+# A total that is reset each epoch is the same leak when it fills again.
+_CALM_STEPS = 16
+_FEWEST_MARKS = 3
 _NO_GRAD = "run validation under `with torch.no_grad():`"
 
 
-@dataclass(frozen=True)
-class Leak:
-    """One line, or one variable, that keeps graphs."""
+class GraphLeak(Rule):
+    kind = KIND
 
-    holding: Holding
-    paths: tuple[str, ...]
-    form: Literal["sum", "container", "gradient"]
-    validation: bool
-    nodes_per_graph: float
-    dead_parameters: int = 0
-    # An item of the container, where the path to it says more than the container's.
-    example: str | None = None
-    # The name of a closure's or a generator's variable.
-    inner_variable: str | None = None
-    cap: int | None = None
-    # What the line adds, if that is a plain variable.
-    added: str | None = None
-    # False on a torch that does not show what a graph has saved.
-    sized: bool = True
+    def start(self) -> None:
+        # A thread sees only its own variables. Those that have searched at this count, and the one that found a holder.
+        self._searched_on: set[int | None] = set()
+        self._finder: threading.Thread | None = None
+        self._calm = 0
+        self._batch_bytes = 0
+        self._findings: dict[str, Finding] = {}
+        self._context_cycle: tuple[str, str, Site | None] | None = None
+        self._sleep()
+
+    def graph_walked(self, step: Step, walk: graph.Walk) -> None:
+        """A ctx that holds its own output can be reached from no variable, only from a graph in use."""
+        if self.run.graphs.retained > HEALTHY_GRAPHS and not self._context_cycle:
+            for function, attribute in graph.self_references(walk.nodes):
+                found = source.statements(source.user_files((), [function]))
+                stores = [each for each in found if each.target[-1:] == (attribute,) and each.effect != "calls"]
+                self._context_cycle = function.__name__, attribute, stores[0].site() if stores else None
+                return
+
+    def validation_batch(self, step: Step, outputs: Sequence[Node]) -> None:
+        retained = self.run.graphs.retained
+        if step.batches == _FEWEST_BATCHES + 2 and retained >= _FEWEST_BATCHES:
+            tally = Tally(storage_keys(self.run.models.parameters().values()))
+            for tensor in graph.saved_tensors(graph.walk(outputs).nodes):
+                tally.add(tensor)
+            self._batch_bytes = tally.bytes.total()
+        large = retained >= _FEWEST_BATCHES and retained * self._batch_bytes >= _LARGE_BYTES
+        if (large or retained >= _VALIDATION_BATCHES) and self._is_due(step):
+            self._diagnose(step)
+            self._sleep()
+
+    def step_closed(self, step: Step) -> None:
+        graphs = self.run.graphs
+        if graphs.retained >= max(_STEPS, 2 * graphs.longest_rollout) and self._is_due(step):
+            self._diagnose(step)
+        else:
+            self._calm = self._calm + 1 if graphs.retained <= self._calm_level() else 0
+            if self._calm >= _CALM_STEPS:
+                self.run.retained.measured_at, self._calm, self._finder = 0, 0, None
+                self.report({})
+        self._sleep()
+
+    def _sleep(self) -> None:
+        """Until the graphs double or go."""
+        doubled = 2 * self.run.retained.measured_at if self._finder else 0
+        self.wake_on_graphs(self._calm_level(), max(_STEPS, doubled))
+        if self._calm:
+            self.wake()
+
+    def _calm_level(self) -> int:
+        searched_at = self.run.retained.measured_at
+        return max(HEALTHY_GRAPHS, searched_at // 64) + 1 if searched_at else -1
+
+    def _is_due(self, step: Step) -> bool:
+        doubled = self.run.graphs.retained >= 2 * self.run.retained.measured_at
+        if self._finder and self._finder.is_alive():
+            return doubled and step.thread is self._finder
+        return doubled or (step.thread.ident not in self._searched_on and self.run.search.affordable())
+
+    def _diagnose(self, step: Step) -> None:
+        graphs, retained = self.run.graphs, self.run.retained
+        self._calm = 0
+        if graphs.retained >= 2 * retained.measured_at:
+            self._searched_on.clear()
+        self._searched_on.add(step.thread.ident)
+        known = retained.holdings() or retained.measured
+        if self._findings and not self.run.search.affordable():
+            retained.measured = known
+        else:
+            findings = self._search(step)
+            if known and not graphs.marks.is_exact:
+                # Marks are now too far apart to show a holder, or its end, but the count has doubled again.
+                paths = {holding.path for holding in known}
+                retained.measured = known + [holding for holding in retained.measured if holding.path not in paths]
+                findings = {cause: found for cause, found in (findings | self._findings).items() if cause != UNNAMED}
+            self._findings, self._finder = findings, step.thread if retained.measured else None
+        retained.measured_at = graphs.retained
+        self.report(self._findings)
+
+    def _search(self, step: Step) -> dict[str, Finding]:
+        graphs = self.run.graphs
+        here = frames.site_at(step.backward_position) if not step.batch_mark else frames.user_site()
+        fewest = max(_FEWEST_MARKS, min(graphs.retained, _STEPS) // 4)
+        with self.run.search.search() as search:
+            holders, finished = graph_holders.find(search, graphs.marks.key, fewest)
+            if not holders and finished and not self._context_cycle:
+                self.run.search.widen(search)
+                holders, finished = graph_holders.find(search, graphs.marks.key, fewest)
+            leaks = self.run.retained.leaks(search, holders, here)
+            cut_short, any_holder = not (finished and search.complete), bool(holders)
+            del holders
+        self.run.retained.measured = [leak.holding for leak in leaks]
+        findings = {leak.holding.path: _finding(leak) for leak in leaks}
+        if self._context_cycle:
+            function, attribute, site = self._context_cycle
+            findings[function] = _context(function, attribute, graphs.retained, site or here)
+        if findings or any_holder or self.run.retained.is_growing:
+            return findings
+        if line := source.collecting(frames.stack()):
+            validation = step.batch_mark is not None and step.batch_mark.validation
+            variable = ".".join(line.target) or None
+            finding = _comprehension(variable, graphs.retained, validation, cut_short, line.site())
+            return {variable or "comprehension": finding}
+        if cut_short and UNNAMED not in self._findings and self._findings:
+            return self._findings
+        if cut_short or graphs.retained >= _STEPS_WITHOUT_HOLDER:
+            return {UNNAMED: _unnamed(graphs.retained, cut_short, here)}
+        return {}
 
 
-def check(leak: Leak) -> Finding:
+def _finding(leak: Leak) -> Finding:
     holding = leak.holding
     past = _past(holding.graphs, leak.validation)
     notes = [_cost(leak)]
@@ -71,9 +173,9 @@ def check(leak: Leak) -> Finding:
     severity: Severity = "warning"
     if leak.cap is not None:
         notes.append(f"it stops at {count(leak.cap, 'item')}")
-        if leak.cap <= _SHORT_WINDOW and holding.bytes / holding.graphs * leak.cap < LARGE_BYTES:
+        if leak.cap <= _SHORT_WINDOW and holding.bytes / holding.graphs * leak.cap < _LARGE_BYTES:
             severity = "info"
-    return RULE.finding(
+    return KIND.finding(
         severity,
         holding.path,
         f"{names(leak.paths)} {agree(leak.paths, 'keeps', 'keep')} the graphs of {past} alive",
@@ -83,8 +185,8 @@ def check(leak: Leak) -> Finding:
     )
 
 
-def check_context(function: str, attribute: str, graphs: int, site: Site | None) -> Finding:
-    return RULE.finding(
+def _context(function: str, attribute: str, graphs: int, site: Site | None) -> Finding:
+    return KIND.finding(
         "warning",
         f"{function}.{attribute}",
         f"`ctx.{attribute}` in `{function}` keeps the graphs of {count(graphs, 'earlier step')} alive",
@@ -94,9 +196,9 @@ def check_context(function: str, attribute: str, graphs: int, site: Site | None)
     )
 
 
-def check_comprehension(variable: str | None, graphs: int, validation: bool, cut_short: bool, site: Site) -> Finding:
+def _comprehension(variable: str | None, graphs: int, validation: bool, cut_short: bool, site: Site) -> Finding:
     what = f"the comprehension that builds `{variable}`" if variable else "this comprehension"
-    return RULE.finding(
+    return KIND.finding(
         "warning",
         variable or f"comprehension in {site.function}",
         f"{what} keeps the graphs of {_past(graphs, validation)} alive",
@@ -106,13 +208,13 @@ def check_comprehension(variable: str | None, graphs: int, validation: bool, cut
     )
 
 
-def check_unnamed(graphs: int, cut_short: bool, site: Site | None) -> Finding:
+def _unnamed(graphs: int, cut_short: bool, site: Site | None) -> Finding:
     why = (
         "the search for the holder ran out of time, and will be tried again"
         if cut_short
         else "no variable of this thread leads to them: look at other threads, C++ code and uncollected cycles"
     )
-    return RULE.finding(
+    return KIND.finding(
         "warning",
         "unknown holder",
         f"the graphs of {graphs:,} earlier steps or batches are still alive",
@@ -129,7 +231,7 @@ def _past(graphs: int, validation: bool) -> str:
 def _cost(leak: Leak) -> str:
     holding = leak.holding
     nodes = f"{count(leak.nodes_per_graph, 'more node')} each {'batch' if leak.validation else 'step'}, in host memory"
-    if not leak.sized:
+    if not graph.READS_SAVED:
         return nodes
     # A loss is a tensor too, but no one would call its four bytes an activation.
     if holding.bytes <= 64 * holding.graphs:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from gradwatch.records import Finding, Rule, Site
+from gradwatch.probes import user_hooks
+from gradwatch.records import Finding, Kind, Site
+from gradwatch.rules.base import Rule, Step
 from gradwatch.wording import agree, names
 
-RULE = Rule(
+KIND = Kind(
     "hook_leak",
     family="leak",
     summary="Hooks pile up",
@@ -22,16 +22,31 @@ _HOOKS = 16
 _RISES = 3
 
 
-def is_leak(hooks: int, rises: int) -> bool:
-    return hooks >= _HOOKS and rises >= _RISES
+class HookLeak(Rule):
+    kind = KIND
 
+    def start(self) -> None:
+        # The hooks, and how many times they have risen since they last fell.
+        self._counts: dict[tuple[str, str], tuple[int, int]] = {}
+        self._sites: dict[str, Site | None] = {}
 
-def check(owners: Sequence[str], hooks: int, method: str, function: str | None, site: Site | None) -> Finding:
-    latest = f"; the latest is `{function}`" if function else ""
-    return RULE.finding(
-        "warning",
-        owners[0],
-        f"{names(owners)} {agree(owners, 'has', 'have up to')} {hooks:,} hooks from {method}(), and rising{latest}",
-        fix=f"register the hook once, or call .remove() on the handle that {method}() returns",
-        site=site,
-    )
+    def step_closed(self, step: Step) -> None:
+        before, self._counts, models = self._counts, {}, self.run.models
+        optimizers = (optimizer for _, optimizer in self.run.optimizers.live())
+        leaks: dict[str, list[user_hooks.Hooks]] = {}
+        for hooks in user_hooks.read(models.modules(), models.parameters(), optimizers):
+            total, rises = before.get((hooks.owner, hooks.method), (0, 0))
+            rises = 0 if hooks.total < total else rises + (hooks.total > total)
+            self._counts[hooks.owner, hooks.method] = hooks.total, rises
+            if hooks.total >= _HOOKS and rises >= _RISES:
+                leaks.setdefault(f"{hooks.method} {hooks.latest}", []).append(hooks)
+        self.report({cause: self._finding(cause, found) for cause, found in leaks.items()})
+
+    def _finding(self, cause: str, found: list[user_hooks.Hooks]) -> Finding:
+        first, owners, most = found[0], [each.owner for each in found], max(each.total for each in found)
+        if cause not in self._sites:
+            self._sites[cause] = user_hooks.registering_line(found, self.run.search.files())
+        latest = f"; the latest is `{first.latest}`" if first.latest else ""
+        message = f"{names(owners)} {agree(owners, 'has', 'have up to')} {most:,} hooks from {first.method}()"
+        fix = f"register the hook once, or call .remove() on the handle that {first.method}() returns"
+        return KIND.finding("warning", first.owner, f"{message}, and rising{latest}", fix=fix, site=self._sites[cause])

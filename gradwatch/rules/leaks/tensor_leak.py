@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from gradwatch.records import Finding, Rule
+from collections.abc import Mapping
+
+from gradwatch.records import Finding, Kind
+from gradwatch.rules.base import Rule, Step
+from gradwatch.rules.leaks.piles import growth_notes, severity
 from gradwatch.tracking.growth import Pile
 from gradwatch.wording import count, size
 
-RULE = Rule(
+KIND = Kind(
     "tensor_leak",
     family="leak",
     summary="Tensors without a graph pile up",
@@ -24,10 +28,17 @@ RULE = Rule(
 )
 
 
-def check(pile: Pile) -> Finding:
+class TensorLeak(Rule):
+    kind = KIND
+
+    def holders_measured(self, step: Step, piles: Mapping[str, Pile]) -> None:
+        self.report({cause: _finding(pile) for cause, pile in piles.items() if pile.is_tensors})
+
+
+def _finding(pile: Pile) -> Finding:
     holding = pile.holding
     where = ", ".join(f"{size(amount)} on {device}" for device, amount in holding.bytes_by_device)
-    notes = pile.notes()
+    notes = growth_notes(pile)
     fix = "empty it once its contents are used, or give it a limit, such as deque(maxlen=...)"
     if pile.is_cache:
         fix = "give the cache a maxsize, or remove it"
@@ -35,4 +46,4 @@ def check(pile: Pile) -> Finding:
         notes.append(f"the tensors are views that show {size(pile.shown_bytes)} but keep their whole storages alive")
         fix = "store a .clone() of the slice, so that the rest can be freed"
     message = f"`{holding.path}` holds {count(holding.tensors, 'tensor')} ({where}) and keeps growing"
-    return RULE.finding(pile.severity, holding.path, message, fix=fix, site=holding.site, notes=notes)
+    return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=notes)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
-
-from gradwatch.records import DeviceMemory, Finding, Rule
+from gradwatch.probes.memory import cuda
+from gradwatch.records import DeviceMemory, Finding, Kind
+from gradwatch.rules.base import Rule, Step
+from gradwatch.rules.memory.advice import packing_advice, shrinking_advice
 from gradwatch.wording import size
 
-RULE = Rule(
+KIND = Kind(
     "fragmentation",
     family="memory",
     summary="The CUDA allocator keeps running out and retrying",
@@ -25,41 +26,36 @@ RULE = Rule(
     ),
 )
 
-_WARM_UP_STEPS = 5
 _WINDOW_STEPS = 200
 _STEPS_WITH_RETRIES = 4
 # Tensors that take this share of what the allocator can have leave nothing to win by packing them better.
 _FULL_SHARE = 0.9
-# The CUDA context and NCCL's buffers are outside the allocator too, and are no reason to blame a neighbour.
-_CROWDED_SHARE = 0.25
 
 
-class Retries:
-    """Whether one device's retries have become a habit."""
+class Fragmentation(Rule):
+    kind = KIND
 
-    def __init__(self) -> None:
-        self.habitual = False
-        self._steps: deque[int] = deque(maxlen=_STEPS_WITH_RETRIES)
-        self._last: DeviceMemory | None = None
-        self._readings = 0
+    def start(self) -> None:
+        self._findings: dict[str, Finding] = {}
 
-    def add(self, step: int, memory: DeviceMemory) -> bool:
-        """Returns whether there is news: another retry of a habit, or its end."""
-        last, self._last = self._last, memory
-        self._readings += 1
-        # The counters fall when the user resets them.
-        if last and (memory.retries or 0) > (last.retries or 0) and (memory.ooms or 0) <= (last.ooms or 0):
-            if self._readings > _WARM_UP_STEPS:
-                self._steps.append(step)
-                self.habitual |= len(self._steps) == _STEPS_WITH_RETRIES and step - self._steps[0] < _WINDOW_STEPS
-            return self.habitual
-        if self.habitual and step - self._steps[-1] > 2 * _WINDOW_STEPS:
-            self.habitual = False
-            return True
-        return False
+    def memory_changed(self, step: Step) -> None:
+        for device, outlook in self.run.memory.device_outlooks.items():
+            recent = [number for number in outlook.retried if step.number - number < _WINDOW_STEPS]
+            habitual = device in self._findings or len(recent) >= _STEPS_WITH_RETRIES
+            if habitual and step.number in recent and (memory := outlook.last):
+                outside = self.run.memory.allocator.devices[device].outside_bytes
+                self._findings[device] = _finding(memory, outlook.need(memory), outside, cuda.expandable_segments())
+                self.report(self._findings)
+                self.wake(after=2 * _WINDOW_STEPS)
+
+    def step_closed(self, step: Step) -> None:
+        for device in list(self._findings):
+            if step.number - self.run.memory.device_outlooks[device].retried[-1] > 2 * _WINDOW_STEPS:
+                del self._findings[device]
+                self.report(self._findings)
 
 
-def check(memory: DeviceMemory, peak: int, outside: int, expandable: bool) -> Finding:
+def _finding(memory: DeviceMemory, peak: int, outside: int, expandable: bool) -> Finding:
     """`peak` is what tensors need at the height of a step; `outside` is device memory that is not the allocator's."""
     limit = memory.limit_bytes or memory.reserved_bytes
     notes = [f"{memory.retries:,} retries so far; {size(memory.reserved_bytes)} is reserved"]
@@ -71,7 +67,7 @@ def check(memory: DeviceMemory, peak: int, outside: int, expandable: bool) -> Fi
         cause, fix = "its cache is full, not the GPU", packing_advice(expandable)
     else:
         cause, fix = "the GPU is full", shrinking_advice(outside, limit)
-    return RULE.finding(
+    return KIND.finding(
         "warning",
         memory.device,
         f"the allocator on {memory.device} keeps retrying because {cause}: "
@@ -79,16 +75,3 @@ def check(memory: DeviceMemory, peak: int, outside: int, expandable: bool) -> Fi
         fix=fix,
         notes=notes,
     )
-
-
-def packing_advice(expandable: bool) -> str:
-    if expandable:
-        return "expandable segments are already on; pad batches to a few fixed shapes, and run the largest first"
-    return "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes"
-
-
-def shrinking_advice(outside: int, limit: int) -> str:
-    smaller = "use a smaller batch with gradient accumulation, activation checkpointing or mixed precision"
-    if outside > _CROWDED_SHARE * (outside + limit):
-        return f"see with nvidia-smi what else uses this GPU, and move it; or {smaller}"
-    return f"{smaller}; allocator settings will not help"

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradwatch.records import Finding, Forecast, Holding, Rule, Severity
+from gradwatch.records import Finding, Holding, Kind, Severity
+from gradwatch.rules.base import Rule, Step
+from gradwatch.rules.memory.advice import place
+from gradwatch.tracking.outlook import Prospect
 from gradwatch.tracking.trend import Rise
 from gradwatch.wording import count, size
 
-RULE = Rule(
+KIND = Kind(
     "memory_exhaustion",
     family="memory",
     summary="At this rate the device or the host runs out of memory",
@@ -35,9 +38,20 @@ _CRITICAL_SHARE = 0.6
 _LEAST_SHARE_OF_LIMIT = 0.01
 
 
-def forecast(device: str, rise: Rise, limit: int) -> Forecast:
-    steps_left = rise.room(limit) / rise.bytes_per_step
-    return Forecast(device, rise.bytes_per_step, steps_left, steps_left * rise.seconds_per_step, limit)
+class MemoryExhaustion(Rule):
+    kind = KIND
+
+    def start(self) -> None:
+        self._findings: dict[str, Finding] = {}
+
+    def memory_changed(self, step: Step) -> None:
+        for outlook in self.run.memory.outlooks():
+            device, prospect = outlook.device, outlook.prospect
+            earlier = self._findings.pop(device, None)
+            if prospect and (level := severity(prospect.rise, prospect.limit, earlier.severity if earlier else None)):
+                self._findings[device] = _finding(level, device, prospect, self.run.holdings())
+            outlook.pressing = device in self._findings
+        self.report(self._findings)
 
 
 def severity(rise: Rise, limit: int, earlier: Severity | None = None) -> Severity | None:
@@ -51,10 +65,9 @@ def severity(rise: Rise, limit: int, earlier: Severity | None = None) -> Severit
     return "warning" if share >= enough * (0.5 if earlier else 1) else None
 
 
-def check(
-    level: Severity, outlook: Forecast, rise: Rise, limit_source: str, holders: Sequence[Holding], notes: Sequence[str]
-) -> Finding:
-    device = outlook.device
+def _finding(level: Severity, device: str, prospect: Prospect, holders: Sequence[Holding]) -> Finding:
+    rise, limit, limit_source, notes = prospect
+    outlook = rise.forecast(device, limit)
     growing = [holder for holder in holders if dict(holder.bytes_by_device).get(device)]
     growing.sort(key=lambda holder: -dict(holder.bytes_by_device)[device])
     fix = "save a checkpoint, then "
@@ -62,7 +75,7 @@ def check(
         fix += f"stop `{growing[0].path}` from growing: keep numbers (`.item()`), clear it, or cap its length"
     else:
         fix += "look for what is kept from every step; a leak finding, if there is one, names it"
-    return RULE.finding(
+    return KIND.finding(
         level,
         device,
         f"{place(device)} runs out in about {count(outlook.steps_left, 'step')} ({duration(outlook.seconds_left)}): "
@@ -79,10 +92,6 @@ def check(
             *notes,
         ],
     )
-
-
-def place(device: str) -> str:
-    return "host memory" if device == "cpu" else f"memory on {device}"
 
 
 def duration(seconds: float) -> str:

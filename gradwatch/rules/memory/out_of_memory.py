@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
+import threading
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
 
-from gradwatch.records import Finding, Holding, MemoryUse, Rule, Site
-from gradwatch.rules.memory.fragmentation import packing_advice, shrinking_advice
-from gradwatch.rules.memory.memory_exhaustion import place
+from gradwatch.interrupts import pass_on
+from gradwatch.probes import frames
+from gradwatch.probes.memory import cuda, oom
+from gradwatch.probes.memory.oom import Shortage
+from gradwatch.records import Finding, Holding, Kind, MemoryUse, Site
+from gradwatch.rules.base import Failure, Rule, Step
+from gradwatch.rules.memory.advice import packing_advice, place, shrinking_advice
 from gradwatch.tracking.trend import Rise
 from gradwatch.wording import size
 
-RULE = Rule(
+KIND = Kind(
     "out_of_memory",
     family="memory",
     summary="The run ended with an out-of-memory error",
@@ -32,27 +41,10 @@ RULE = Rule(
     ),
 )
 
-_SIGNS = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-    r"|(?P<host>DefaultCPUAllocator: (can't allocate|not enough) memory)"
-)
-_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50, "EiB": 2**60}
-_SIZE = rf"(\d+(?:\.\d*)?) ({'|'.join(_UNITS)})"
 # Growth of this share of the memory in use makes a leak the likeliest cause.
 _LEAK_SHARE = 0.1
 # Less free cache than this share of the memory in use is normal, and no setting wins it back.
 _STRANDED_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Failure:
-    """What the error says of the moment it was raised. `device` is "cuda" where it names no index."""
-
-    device: str
-    requested: int | None = None
-    free: int | None = None
-    allocated: int | None = None
-    cached: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,38 +63,108 @@ class Scene:
     recent: Sequence[tuple[int, int]]
 
 
-def recognise(error: BaseException) -> Failure | None:
-    if not isinstance(error, (RuntimeError, MemoryError)):
-        return None
-    text = str(error)
-    sign = _SIGNS.search(text)
-    requested = _amount(rf"(?:(?:[Tt]ried|Unable) to allocate|Requested +:) {_SIZE}", text)
-    if isinstance(error, MemoryError) or (sign and sign["host"]):
-        return Failure("cpu", requested)
-    if not sign and type(error).__name__ != "OutOfMemoryError":
-        return None
-    family = {"XPU": "xpu", "MPS backend": "mps"}.get(sign[1] if sign else "", "cuda")
-    index = re.search(r"(?:GPU|on device) (\d+)", text)
-    return Failure(
-        f"{family}:{index[1]}" if index else family,
-        requested,
-        free=_amount(rf"of which {_SIZE} is free", text),
-        allocated=_amount(rf"{_SIZE} is allocated by PyTorch", text),
-        cached=_amount(rf"{_SIZE} is reserved by PyTorch but unallocated", text),
-    )
+class OutOfMemory(Rule):
+    kind = KIND
+
+    def start(self) -> None:
+        # An error that the user may yet survive, and the step that it broke.
+        self._unsettled: tuple[int, Shortage, Scene] | None = None
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        # The holder search waits for the end: some loops skip a batch that does not fit many times an hour.
+        if found := oom.find_in(failure.error):
+            self._unsettled = (step.number, *self._examine(*found))
+        return ()
+
+    def closed(self, step: Step, error: BaseException | None) -> None:
+        try:
+            self._post_mortem(step, error)
+        finally:
+            self.run.memory.history.stop()
+
+    def _examine(self, error: BaseException, shortage: Shortage) -> tuple[Shortage, Scene]:
+        guard, memory = self.run.guard, self.run.memory
+        guard.run("cuda", memory.allocator.survey)
+        devices = {each.device: each for each in memory.read_devices()[0]}
+        if shortage.device == "cuda" and devices:
+            shortage = replace(shortage, device=max(devices.values(), key=lambda each: each.reserved_bytes).device)
+        used = limit = None
+        outside = 0
+        if reading := devices.get(shortage.device):
+            used, limit = shortage.allocated or reading.allocated_bytes, reading.limit_bytes
+            device = memory.allocator.devices[shortage.device]
+            outside = device.outside_bytes
+            if shortage.free is not None and shortage.cached is not None:
+                outside = max(0, device.total_bytes - shortage.free - shortage.cached - used)
+        elif shortage.device == "cpu" and (host := memory.read_host()):
+            used, limit = host.process_bytes, host.limit_bytes
+        outlook = memory.host_outlook if shortage.device == "cpu" else memory.device_outlooks.get(shortage.device)
+        recent = list(outlook.recent) if outlook else []
+        # The last step's activations say nothing of a step that broke off; its own are part of `other`.
+        uses = memory.uses({}, self.run.kept_alive()[1], {shortage.device: used} if used else {})
+        return shortage, Scene(
+            site=frames.error_site(error) or frames.user_site(),
+            used=used,
+            limit=limit,
+            outside=outside,
+            expandable=cuda.expandable_segments(),
+            uses=uses,
+            holders=(),
+            rise=outlook.trend.rise if outlook else None,
+            recent=recent[:1] + recent[1:][-1:],
+        )
+
+    def _post_mortem(self, step: Step, error: BaseException | None) -> None:
+        frames_left = frames.error_frames(error) if error else ()
+        # torch.multiprocessing.spawn, and many scripts, catch the error and call sys.exit(1).
+        leaving = sys.exc_info()[1]
+        if error is None and isinstance(leaving, SystemExit) and leaving.code:
+            error = leaving
+        unsettled, self._unsettled = self._unsettled, None
+        if oom.inside_batch_size_finder():
+            return
+        found = oom.find_in(error)
+        # detach() in a `finally` block cannot be told from one in an `except` block that goes on to retry.
+        if seen := found or oom.find_in(leaving):
+            shortage, scene = self._examine(*seen)
+        elif unsettled and unsettled[0] == step.number and (error or not threading.main_thread().is_alive()):
+            # The process is ending, and whoever caught the error took no further step.
+            _, shortage, scene = unsettled
+        else:
+            return
+        # The search is cut short on a large heap, and may then miss a holder that is already known.
+        searched = self.run.guard.run("post-mortem", self._largest, frames_left) or ()
+        holders = list({holder.path: holder for holder in (*self.run.holdings(), *searched)}.values())
+        finding = _finding(shortage, replace(scene, holders=holders), fatal=found is not None)
+        if found and self.run.settings.oom_snapshot and shortage.device.startswith("cuda"):
+            note = self.run.guard.run("snapshot", self._save_snapshot) or "snapshot: not saved"
+            finding = replace(finding, notes=(*finding.notes, note))
+        self.report({shortage.device: finding})
+
+    def _largest(self, frames_left: Sequence[FrameType]) -> list[Holding]:
+        with self.run.search.search(frames_left) as search:
+            return [*self.run.retained.largest(search), *self.run.holders.largest(search)]
+
+    def _save_snapshot(self) -> str:
+        if not oom.has_snapshots():
+            return "snapshot: not saved, as only the native allocator makes them"
+        identity = self.run.identity
+        name = re.sub(r"[^\w.-]+", "_", identity.run)[:100] + f"-rank{identity.rank}-{os.getpid()}-oom.pickle"
+        path = (self.run.settings.log_dir or Path("gradwatch-logs").absolute()) / name
+        try:
+            oom.save_snapshot(path)
+        except OSError as error:
+            pass_on(error)
+            return f"snapshot: not saved to {path} ({error.strerror})"
+        return f"snapshot: {path}, which opens at https://pytorch.org/memory_viz"
 
 
-def _amount(pattern: str, text: str) -> int | None:
-    match = re.search(pattern, text)
-    return int(float(match[1]) * _UNITS[match[2]]) if match else None
-
-
-def check(failure: Failure, scene: Scene, fatal: bool) -> Finding:
-    device = failure.device
-    used = failure.allocated or scene.used
+def _finding(shortage: Shortage, scene: Scene, fatal: bool) -> Finding:
+    device = shortage.device
+    used = shortage.allocated or scene.used
     holders = [(dict(holder.bytes_by_device).get(device, 0), holder) for holder in scene.holders]
     holders = sorted((pair for pair in holders if pair[0]), key=lambda pair: -pair[0])[:5]
-    figures = {"in use": used, "cached": failure.cached, "free": failure.free, "limit": scene.limit}
+    figures = {"in use": used, "cached": shortage.cached, "free": shortage.free, "limit": scene.limit}
     uses = Counter({use.category: use.bytes for use in scene.uses if use.device == device})
     # The breakdown knows the growing holders only as they were at the search before this one.
     since = min(uses["other"], sum(amount for amount, holder in holders if holder.bytes_per_step) - uses["retained"])
@@ -117,13 +179,13 @@ def check(failure: Failure, scene: Scene, fatal: bool) -> Finding:
         "trend": _trend(scene),
     }
     message = f"{place(device)} ran out"
-    if failure.requested is not None:
-        message += f" on a request for {size(failure.requested)}"
-    return RULE.finding(
+    if shortage.requested is not None:
+        message += f" on a request for {size(shortage.requested)}"
+    return KIND.finding(
         "critical" if fatal else "info",
         device,
         message if fatal else f"{message}; the error may have been handled, but no step followed",
-        fix=_advice(failure, scene, used or 0, holders),
+        fix=_advice(shortage, scene, used or 0, holders),
         site=scene.site,
         notes=[f"{name}: {text}" for name, text in notes.items() if text],
     )
@@ -137,8 +199,8 @@ def _trend(scene: Scene) -> str:
     return "no steady growth; " + " and ".join(f"{size(used)} after step {step:,}" for step, used in scene.recent)
 
 
-def _advice(failure: Failure, scene: Scene, used: int, holders: Sequence[tuple[int, Holding]]) -> str:
-    requested = failure.requested or 0
+def _advice(shortage: Shortage, scene: Scene, used: int, holders: Sequence[tuple[int, Holding]]) -> str:
+    requested = shortage.requested or 0
     if scene.limit and requested > scene.limit:
         return "this one request exceeds the whole limit: check the shapes on this line, or work in chunks"
     growing = [holder for amount, holder in holders if holder.bytes_per_step and amount > _LEAK_SHARE * used]
@@ -148,8 +210,8 @@ def _advice(failure: Failure, scene: Scene, used: int, holders: Sequence[tuple[i
     if max(growth, scene.rise.growth if scene.rise else 0) > _LEAK_SHARE * used > 0:
         suspect = f"`{holders[0][1].path}`" if holders else "what the loop keeps from every step"
         return f"memory grew from step to step, so a smaller batch only delays this: look at {suspect}"
-    if failure.cached and failure.cached > max(requested, _STRANDED_SHARE * used):
+    if shortage.cached and shortage.cached > max(requested, _STRANDED_SHARE * used):
         return f"the cache had room, but not in one piece: {packing_advice(scene.expandable)}"
-    if failure.device == "cpu":
+    if shortage.device == "cpu":
         return "use a smaller batch or fewer loader workers, or ask for more memory"
     return shrinking_advice(scene.outside, scene.limit or used)

@@ -1,0 +1,152 @@
+"""What a step does when it is sampled, wakes a rule or fails: it gathers evidence, and asks the rules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from time import perf_counter
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+from gradwatch.core.dispatch import Dispatcher
+from gradwatch.probes import graph, temporary_hooks
+from gradwatch.probes.tensors import Node, collector_paused
+from gradwatch.records import Finding, StepRecord
+from gradwatch.rules.base import Backward, Failure, Rule, Run, Step, Update
+from gradwatch.tracking.graphs import HEALTHY_GRAPHS
+from gradwatch.tracking.optimizers import TrackedOptimizer
+
+_WALKS_PER_STEP = 4
+
+
+class Checks:
+    def __init__(
+        self,
+        run: Run,
+        report: Callable[[str, Mapping[str, Finding]], None],
+        on_update_error: Callable[[Exception], None],
+    ) -> None:
+        self.rules = Dispatcher(run, report)
+        self._run, self._guarded = run, run.guard.run
+        self._on_update_error = on_update_error
+        self._unhook_update: temporary_hooks.Release | None = None
+
+    def step_opened(self, step: Step, changed: bool, mean_step_seconds: float) -> None:
+        run = self._run
+        if step.sampled and not run.models.sharded:
+            self._guarded("sparsity", run.sparsity.read_if_due, step.number, changed, mean_step_seconds)
+        self.rules.send_to(None if step.sampled else run.wakes.due(run.graphs.round), Rule.step_opened, step, changed)
+
+    def walk(self, step: Step, roots: list[Node], inputs: Sequence[Any] | None) -> None:
+        if step.walked and step.walked.walks >= _WALKS_PER_STEP:
+            return
+        run, started = self._run, perf_counter()
+        with collector_paused():
+            parameters = run.models.parameters() if step.sampled else {}
+            resident = [*parameters.values(), *run.models.buffers().values()] if step.sampled else None
+            if walk := self._guarded("walk", run.graphs.walk, step, roots, resident):
+                if not walk.complete:
+                    limit = f"the limit is {graph.MOST_NODES:,} nodes"
+                    run.guard.say_once("long graph", f"a graph is too long to walk whole ({limit})")
+                self.rules.send(Rule.graph_walked, step, walk)
+                if step.sampled:
+                    step.expects_error = False
+                    self.rules.send(Rule.before_backward, step, Backward(walk, parameters, inputs))
+        step.sampling_seconds += perf_counter() - started
+
+    def before_update(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer, has_closure: bool) -> None:
+        models, started = self._run.models, perf_counter()
+        models.claim(optimizer)
+        self._run.optimizers.refresh(tracked, optimizer)
+        update = Update(tracked, optimizer, models.held_by(optimizer), has_closure)
+        step.expects_error = False
+        self.rules.send(Rule.before_update, step, update)
+        if step.expects_error:
+            self._unhook()
+            self._unhook_update = temporary_hooks.on_step_error(optimizer, self._on_update_error)
+        if has_closure and not step.backwards:
+            step.awaits_closure = tracked
+        else:
+            self._audit(step, update)
+        step.sampling_seconds += perf_counter() - started
+
+    def after_closure(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
+        self._audit(step, Update(tracked, optimizer, self._run.models.held_by(optimizer), True))
+
+    def foreign_update(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
+        """An optimizer with none of the models' parameters may hold their master copies."""
+        tracked.last_step = step.number
+        self._guarded("coverage", self._run.coverage.look_at_outsiders, step, tracked, optimizer)
+
+    def step_closed(self, step: Step) -> None:
+        run = self._run
+        woken = run.wakes.take(run.graphs.round - 1, run.graphs.retained)
+        self.rules.send_to(None if step.sampled else woken, Rule.step_closed, step)
+
+    def sample(self, step: Step) -> dict[str, Any]:
+        """Closes the step for the rules, and returns the sampled fields of its record."""
+        run, started, searching = self._run, perf_counter(), self._run.search.seconds
+        self._unhook()
+        self.step_closed(step)
+        host = run.memory.read_host()
+        piles = self._guarded("holders", run.holders.observe, step.number, host, run.memory.devices)
+        if piles is not None:
+            self.rules.send(Rule.holders_measured, step, piles)
+        tensors, sizes = self._guarded("retained", run.kept_alive) or (0, Counter[str]())
+        uses = self._guarded("breakdown", run.memory.after_step, host, sizes)
+        # Searches have an allowance of their own.
+        step.sampling_seconds += perf_counter() - started - (run.search.seconds - searching)
+        knows_retained = run.sees_graphs and (graph.READS_SAVED or run.graphs.retained <= HEALTHY_GRAPHS)
+        walked = step.walked if step.sampled else None
+        return {
+            "graph_nodes": walked.nodes if walked else None,
+            "saved_tensors": walked.saved_tensors if walked else None,
+            "saved_bytes": walked.saved_bytes.total() if walked and walked.saved_tensors is not None else None,
+            "retained_tensors": tensors if knows_retained else None,
+            "retained_bytes": sizes.total() if knows_retained else None,
+            "parameters": run.models.elements,
+            "optimizer_coverage": None if run.models.sharded else run.coverage.share,
+            "sparsity": run.sparsity.share if run.sparsity.step == step.number else None,
+            "host": host,
+            "memory": uses or (),
+        }
+
+    def follow_memory(self, step: Step, record: StepRecord) -> None:
+        if self._guarded("memory", self._run.memory.follow, record):
+            self.rules.send(Rule.memory_changed, step)
+
+    def failed(
+        self,
+        step: Step,
+        phase: Literal["forward", "backward", "update"],
+        error: Exception,
+        after_change: bool,
+        roots: Sequence[Node] = (),
+    ) -> None:
+        backward = Backward(graph.walk(roots), self._run.models.parameters()) if phase == "backward" else None
+        step.expects_error = False
+        for finding in chain(*self.rules.send(Rule.failed, step, Failure(phase, error, backward, after_change))):
+            if hasattr(error, "add_note"):  # Python 3.11
+                error.add_note(str(replace(finding, step=step.number)))
+
+    def close(self, step: Step, error: BaseException | None) -> None:
+        self._unhook()
+        self.rules.send(Rule.closed, step, error)
+
+    def _audit(self, step: Step, update: Update) -> None:
+        run = self._run
+        if not run.models.sharded and self._guarded(
+            "coverage", run.coverage.audit, step, update.tracked, update.optimizer
+        ):
+            # A suspicion needs another look at this optimizer's next step.
+            update.tracked.audited_generation = -1
+            run.sampler.insist()
+        self.rules.send(Rule.gradients_ready, step, update)
+
+    def _unhook(self) -> None:
+        if self._unhook_update:
+            self._unhook_update()
+            self._unhook_update = None

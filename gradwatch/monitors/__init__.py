@@ -1,1 +1,0 @@
-"""Monitors run probes at the right moments, hand plain data to the detectors, and report the findings."""

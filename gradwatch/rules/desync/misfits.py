@@ -1,0 +1,46 @@
+"""What the rules share that find something of another shape than its parameter, just before torch trips over it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradwatch.probes import frames
+from gradwatch.probes.shapes import Misfit
+from gradwatch.records import Finding
+from gradwatch.rules.base import Failure, Rule, Step
+from gradwatch.tracking.edits import Provenance
+
+
+class MisfitRule(Rule):
+    reads_parameters = True
+
+    def start(self) -> None:
+        # By scope. The error that they are about to cause gets them as notes.
+        self.wrong: dict[str, Finding] = {}
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        if failure.phase == "forward" or failure.explained:
+            return ()
+        if failure.backward and self.run.models.edits:
+            # The parameters may have changed after the forward, or on a step that was not walked.
+            self.before_backward(step, failure.backward)
+        return list(self.wrong.values())
+
+    def repaired(self, step: Step) -> None:
+        """What is still wrong is found again by the next check."""
+        for scope in list(self.wrong):
+            self.judge(scope, None)
+
+    def judge(self, scope: str, finding: Finding | None) -> None:
+        if finding:
+            self.wrong[scope] = finding
+        else:
+            self.wrong.pop(scope, None)
+        self.report({finding.subject: finding} if finding else {}, scope)
+
+    def provenance(self, misfits: Sequence[Misfit]) -> Provenance:
+        return self.run.models.provenance(names_of(misfits), frames.user_site())
+
+
+def names_of(misfits: Sequence[Misfit]) -> list[str]:
+    return list(dict.fromkeys(misfit.name for misfit in misfits))

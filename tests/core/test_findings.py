@@ -1,0 +1,20 @@
+import torch
+from torch import nn
+
+import gradwatch
+from gradwatch.core.findings import MOST_FINDINGS
+
+
+def test_a_new_finding_on_every_step():
+    model, found = nn.ModuleDict(), []
+    opt = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
+    watch = gradwatch.attach(model, opt, on_finding=found.append)
+    for index in range(MOST_FINDINGS + 20):
+        model.clear()
+        model[f"layer{index}"] = layer = nn.Linear(2, 2, bias=False)
+        layer.weight.grad = torch.zeros(2, 2)
+        layer.weight.data = torch.ones(1, 2)
+        (layer.weight @ torch.ones(2)).sum().backward()
+        opt.step()
+    assert len(found) == MOST_FINDINGS + 20
+    assert [each.subject for each in watch.findings] == [each.subject for each in found[20:]]

@@ -1,0 +1,35 @@
+"""A graph that bare torch can free must not overflow the stack because it was watched. A crash needs a subprocess."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import ROOT
+
+
+def run(*arguments):
+    script = Path(__file__).with_name("long_graphs.py")
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, env=environment)
+    return done.returncode, done.stdout[-200:], done.stderr[-2000:]
+
+
+def test_random_long_graphs_are_freed_on_a_small_stack():
+    status, out, err = run("free", "0", "6")
+    assert (status, out) == (0, "6 seeds\n"), err
+
+
+def test_no_signal_is_lost_while_they_are_freed():
+    status, out, err = run("signals", "0", "3")
+    assert (status, out) == (0, "3 seeds\n"), err
+
+
+def test_the_same_graphs_crash_without_fuses():
+    if torch.__version__ < "2.13":
+        pytest.skip("this torch may free the nodes that Python has seen without recursion")
+    assert run("unfused", "0", "6")[0] == -signal.SIGSEGV

@@ -1,0 +1,19 @@
+from tests.kit import expect, step, train
+
+
+def test_hook_on_a_parameter_in_each_step(watched, faulty):
+    model, opt, watch = watched
+    for _ in range(60):
+        handle = model.body.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        step(model, opt)
+        if not faulty:
+            handle.remove()
+    expect(watch, faulty, "hook_leak", "body.weight", "register_hook")
+
+
+def test_many_hooks_registered_once(watched):
+    model, opt, watch = watched
+    for _ in range(50):
+        model.body.register_forward_hook(lambda *_: None)
+    train(model, opt, 60)
+    assert not watch.findings

@@ -1,0 +1,104 @@
+import pytest
+import torch
+
+from tests.kit import MIB, alarms, expect, step, train
+
+
+def block(mebibytes=1):
+    return torch.ones(int(mebibytes * MIB) // 4)
+
+
+def test_list_of_tensors_and_what_it_holds(watched, faulty):
+    model, opt, watch = watched
+    features = []
+    for index in range(200):
+        step(model, opt)
+        features.append(block())
+        if not faulty and index % 50 == 0:
+            features.clear()
+    expect(watch, faulty, "tensor_leak", "features", "features.append")
+    if faulty:
+        current = watch._agent.status().current
+        assert 100 <= current.retained_tensors <= 200
+        assert current.retained_bytes == current.retained_tensors * MIB
+
+
+def test_growth_by_concatenation(watched):
+    model, opt, watch = watched
+    bank = torch.zeros(0)
+    for _ in range(70):
+        step(model, opt)
+        bank = torch.cat([bank, block(2)])
+    expect(watch, True, "tensor_leak", "bank", "bank = torch.cat")
+
+
+def test_a_batch_that_gets_larger_is_no_leak(watched):
+    model, opt, watch = watched
+    for index in range(70):
+        batch = block(2 * index + 2)
+        step(model, opt)
+    assert len(batch)
+    assert not watch.findings
+
+
+@pytest.mark.parametrize("made_at", [0, 5])
+def test_memory_that_was_freed_does_not_hide_a_smaller_leak(watched, made_at):
+    model, opt, watch = watched
+    train(model, opt, made_at)
+    staging = block(600)
+    train(model, opt, 10)
+    del staging
+    features = []
+    for _ in range(200):
+        step(model, opt)
+        features.append(block())
+    expect(watch, True, "tensor_leak", "features", "features.append")
+
+
+def test_snapshots_of_a_state_dict(watched):
+    model, opt, watch = watched
+    model.register_buffer("table", block())
+    snapshots = {}
+    for index in range(200):
+        step(model, opt)
+        snapshots[f"step {index}"] = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    expect(watch, True, "tensor_leak", "snapshots", "snapshots[")
+
+
+def test_arrays_that_share_memory_with_tensors(watched):
+    model, opt, watch = watched
+    scores = []
+    for _ in range(200):
+        step(model, opt)
+        scores.append(block().numpy()[:4])
+    expect(watch, True, "tensor_leak", "scores", "scores.append")
+
+
+def test_a_buffer_that_fills_resolves(watched):
+    model, opt, watch = watched
+    replay = []
+    for _ in range(400):
+        step(model, opt)
+        if len(replay) < 160:
+            replay.append(block())
+    assert expect(watch, True, "tensor_leak", "replay", "replay.append").resolved_step
+
+
+def test_a_list_once_seen_to_empty_is_judged_by_its_floor(watched):
+    model, opt, watch = watched
+    predictions = []
+    for length in (80, 150, 150):
+        for _ in range(length):
+            step(model, opt)
+            predictions.append(block())
+        predictions.clear()
+    assert not alarms(watch)
+
+
+def test_a_large_data_set_that_stays_as_it_is(watched):
+    model, opt, watch = watched
+    train(model, opt, 5)
+    data = [block() for _ in range(150)]
+    train(model, opt, 100)
+    assert data
+    assert not watch.findings

@@ -1,0 +1,133 @@
+import json
+
+import pytest
+import torch
+
+import gradwatch
+from tests.memory_kit import Loop, found, run_script, scrape
+from tests.standins.fake_cuda import GiB
+
+
+@pytest.fixture
+def loop(cuda, driver):
+    # Until a test says otherwise, nothing but the allocator uses the device.
+    driver.set(used_bytes=0)
+    return Loop()
+
+
+@pytest.fixture
+def watch(loop):
+    with gradwatch.attach(loop.model, loop.opt) as watch:
+        yield watch
+
+
+STEPS_TO_THE_LIMIT = 300
+
+
+SCRIPT = """
+    import json, os, psutil, torch, gradwatch
+    from tests.memory_kit import Loop, scrape
+
+    MiB = 2**20
+
+    class Clips(torch.utils.data.Dataset):
+        def __init__(self):
+            self.cache = {{}}
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            self.cache[index % {cached}] = b"x" * 2 * MiB
+            return torch.randn(16)
+
+    loop = Loop()
+    loop.run(3)
+    batches = iter(torch.utils.data.DataLoader(Clips(), num_workers={workers}))
+    loop.batch = next(batches)
+    family = [psutil.Process(), *psutil.Process().children()]
+
+    def used():
+        "What the kernel would charge for, worked out apart from gradwatch."
+        return 1024 * sum(
+            int(line.split()[1])
+            for process in family
+            for line in open(f"/proc/{{process.pid}}/smaps_rollup")
+            if line.startswith(("Pss_Anon", "Pss_Shmem"))
+        )
+
+    limit = used() + {steps} * 2 * MiB
+    os.environ["GRADWATCH_HOST_MEMORY_LIMIT"] = str(limit)
+    watch = gradwatch.attach(loop.model, loop.opt)
+    first = None
+    for step, loop.batch in zip(range(1, {steps} * 3 // 4), batches):
+        loop.step()
+        # Real steps take a while, and the workers are measured on a thread that waits its turn.
+        sum(range(200_000))
+        for finding in watch.findings:
+            if finding.kind == "memory_exhaustion" and not first:
+                first = finding.step, finding.message, (limit - used()) / (2 * MiB)
+    print(json.dumps({{
+        "first": first,
+        "findings": {{finding.kind: str(finding) for finding in watch.findings if finding.severity != "info"}},
+        "series": scrape(watch, device="cpu"),
+    }}))
+"""
+
+
+def train(workers, cached):
+    result = run_script(SCRIPT.format(workers=workers, cached=cached, steps=STEPS_TO_THE_LIMIT))
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("resets", [False, True], ids=["peak kept", "peak reset"])
+def test_a_leak_is_forecast_escalates_and_resolves(cuda, loop, watch, resets):
+    """The peak meets 80 GiB in step 500."""
+    levels = {}
+    for step in range(1, 400):
+        floor = 10 * GiB + step * GiB / 10
+        cuda.gpus[0].use(floor, peak=floor + 20 * GiB)
+        loop.step()
+        if resets:
+            torch.cuda.reset_peak_memory_stats(0)
+        for finding in found(watch, "memory_exhaustion"):
+            levels.setdefault(finding.severity, (step, finding.message))
+    step, message = levels["warning"]
+    assert step <= 250 < levels["critical"][0]
+    assert f"memory on cuda:0 runs out in about {500 - step} steps" in message
+    series = scrape(watch, device="cuda:0")
+    assert series["memory_growth_per_step_bytes"] == pytest.approx(GiB / 10, rel=0.01)
+    assert series["memory_time_left_seconds"] > 0
+
+    cuda.gpus[0].use(10 * GiB)
+    loop.run(2)
+    (finding,) = found(watch, "memory_exhaustion")
+    assert finding.resolved_step is not None
+    assert "memory_time_left_seconds" not in scrape(watch, device="cuda:0")
+
+
+def test_a_buffer_that_fills_and_stops_is_quiet(cuda, loop, watch):
+    for step in range(400):
+        floor = 10 * GiB + min(step, 120) * GiB / 10
+        cuda.gpus[0].use(floor, peak=floor + (45 if step % 100 == 99 and step > 120 else 20) * GiB)
+        loop.step()
+    assert not found(watch, "memory_exhaustion")
+    assert "memory_time_left_seconds" not in scrape(watch, device="cuda:0")
+
+
+@pytest.mark.parametrize(("workers", "culprit"), [(0, "cache"), (2, "Clips")], ids=["process", "workers"])
+def test_a_leak_is_forecast_and_named(workers, culprit):
+    outcome = train(workers, cached=1000)
+    step, message, truly_left = outcome["first"]
+    assert step <= STEPS_TO_THE_LIMIT / 2
+    steps_left = int(message.partition("host memory runs out in about ")[2].split()[0])
+    assert steps_left == pytest.approx(truly_left, rel=0.2)
+    assert outcome["series"]["memory_growth_per_step_bytes"] == pytest.approx(2 * 2**20, rel=0.2)
+    assert "GRADWATCH_HOST_MEMORY_LIMIT" in outcome["findings"]["memory_exhaustion"]
+    assert culprit in outcome["findings"]["host_leak"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_capped_cache_is_quiet(workers):
+    assert train(workers, cached=16)["findings"] == {}

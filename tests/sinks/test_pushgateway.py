@@ -1,0 +1,137 @@
+import base64
+import socket
+import threading
+from contextlib import closing
+
+import pytest
+
+from gradwatch.config import Settings
+from gradwatch.guard import Guard
+from gradwatch.sinks import gateway_client, pushgateway
+from tests.sinks.parts import (
+    AWKWARD,
+    AWKWARD_LABEL,
+    Watched,
+    address,
+    everything_known,
+    finding,
+    get,
+    reserve,
+    scrape,
+    values,
+)
+from tests.sinks.servers import Stack, http_server
+from tests.support import wait_for
+
+
+@pytest.fixture(autouse=True)
+def no_regular_pushes(monkeypatch):
+    """So that whatever arrives was sent because of an event."""
+    monkeypatch.setattr(pushgateway, "PUSH_SECONDS", 600.0)
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    with Stack(tmp_path) as stack:
+        yield stack.start("pushgateway").url("pushgateway")
+
+
+def pushing(watch, url):
+    return closing(pushgateway.Pushgateway(watch, Settings(pushgateway=url), Guard()))
+
+
+def arrives(gateway, name, **labels):
+    return wait_for(lambda: values(scrape(gateway), name, **labels))
+
+
+def test_findings_and_the_end_are_pushed_when_they_happen(gateway):
+    watch = Watched()
+    with pushing(watch, gateway) as sink:
+        assert arrives(gateway, "gradwatch_steps_total", job="gradwatch", run="job", rank="0") == [0]
+        watch.set(findings=(finding(),))
+        sink.emit(finding())
+        assert arrives(gateway, "gradwatch_finding_info", subject="total") == [1]
+        watch.set(state="finished", findings=(finding(resolved_step=9),))
+    wait_for(lambda: values(scrape(gateway), "gradwatch_state", state="finished") == [1])
+    assert values(scrape(gateway), "gradwatch_finding_info") == []
+
+
+def test_a_quiet_job_keeps_pushing(gateway, monkeypatch):
+    monkeypatch.setattr(pushgateway, "PUSH_SECONDS", 0.05)
+    watch = Watched()
+    with pushing(watch, gateway):
+        arrives(gateway, "gradwatch_steps_total")
+        watch.set(parameters=5)
+        assert arrives(gateway, "gradwatch_parameters") == [5]
+
+
+def test_ranks_models_and_awkward_names_keep_apart(gateway, caplog):
+    for run, rank, model in (("job", 0, "A"), ("job", 0, "B"), ("job", 1, "A"), (AWKWARD, 0, AWKWARD)):
+        with pushing(Watched(run, rank, model, **everything_known()), gateway):
+            run, model = (AWKWARD_LABEL if name == AWKWARD else name for name in (run, model))
+            assert arrives(gateway, "gradwatch_steps_total", run=run, rank=str(rank), model=model) == [7]
+    assert len(values(scrape(gateway), "gradwatch_steps_total")) == 4
+    assert caplog.messages == []
+
+
+def test_rank_zero_deletes_abandoned_groups_but_not_other_jobs(gateway, monkeypatch):
+    assert get(f"{gateway}/metrics/job/backup", method="PUT", body=b"backups 1\n")[0] < 300
+    with pushing(Watched(AWKWARD, rank=1), gateway), pushing(Watched("sweeper"), gateway) as sweeper:
+        arrives(gateway, "gradwatch_steps_total", run=AWKWARD_LABEL)
+        arrives(gateway, "gradwatch_steps_total", run="sweeper")
+        # At the shipped age, a whole sweep takes nothing.
+        assert sweeper._sweep(gateway_client.GatewayClient(gateway))
+        assert len(values(scrape(gateway), "gradwatch_steps_total")) == 2
+    monkeypatch.setattr(pushgateway, "ABANDONED_SECONDS", -5.0)
+    with pushing(Watched("later"), gateway):
+        wait_for(lambda: not values(scrape(gateway), "push_time_seconds", run=AWKWARD_LABEL))
+    assert values(scrape(gateway), "backups") == [1]
+
+
+def test_a_gateway_that_hangs_holds_up_neither_a_finding_nor_the_exit(caplog, monkeypatch):
+    monkeypatch.setattr(gateway_client, "TIMEOUT_SECONDS", 600.0)
+    monkeypatch.setattr(pushgateway, "LONGEST_WAIT_SECONDS", 0.2)
+    threads = set(threading.enumerate())
+    with (
+        socket.create_server(("127.0.0.1", 0)) as hanging,
+        pushing(Watched(), f"http://{address(hanging)}") as sink,
+        hanging.accept()[0] as connection,
+    ):
+        assert connection.recv(4) == b"PUT "
+        for _ in range(1000):
+            sink.emit(finding())
+        sink.close()
+        wait_for(lambda: set(threading.enumerate()) <= threads)
+    (message,) = caplog.messages
+    assert "no answer in 0.2 s" in message
+
+
+def test_a_gateway_that_is_down_is_said_once_without_its_password(caplog):
+    with reserve() as down, pushing(Watched(), f"http://me:hunter2@{address(down)}"):
+        wait_for(lambda: caplog.messages)
+    (message,) = caplog.messages
+    assert "refused" in message
+    assert "hunter2" not in message
+
+
+def test_a_login_and_a_path_are_sent_and_a_refusal_is_quoted(caplog):
+    requests = []
+
+    def answer(method, path, headers, body):
+        requests.append((method, path, headers["Authorization"]))
+        return 403, "not\nyou"
+
+    with http_server(answer) as url, pushing(Watched(), url.replace("//", "//me:p%40ss@") + "/gateway"):
+        method, path, login = wait_for(lambda: requests)[0]
+    assert (method, login) == ("PUT", f"Basic {base64.b64encode(b'me:p@ss').decode()}")
+    assert path.startswith("/gateway/metrics/job/gradwatch/")
+    assert "HTTP 403 not you" in caplog.text
+
+
+def test_https_is_never_sent_in_the_clear(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as plain, pushing(Watched(), f"https://{address(plain)}"):
+        with plain.accept()[0] as connection:
+            tls_handshake = b"\x16\x03"
+            assert connection.recv(2) == tls_handshake
+        plain.close()
+    assert "cannot push" in caplog.text

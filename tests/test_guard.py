@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+import gradwatch
+from gradwatch.core.step_path import StepPath
+from gradwatch.guard import Guard
+from gradwatch.kinds import KINDS
+from gradwatch.rules.leaks.hook_leak import HookLeak
+from gradwatch.tracking.graphs import Graphs
+from tests.kit import eventful_run, expect, mlp, step
+
+
+def broken(*args, **kwargs):
+    raise ZeroDivisionError("made to fail")
+
+
+def test_an_error_in_any_part_stays_inside(monkeypatch, request, caplog, bare):
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    run, parts, victim = Guard.run, {}, None
+
+    def sabotage(guard, part, work, /, *args, **kwargs):
+        parts[part] = None
+        if part == victim and part.startswith("closing"):
+            request.addfinalizer(work)
+        return run(guard, part, broken if part == victim else work, *args, **kwargs)
+
+    monkeypatch.setattr(Guard, "run", sabotage)
+    watches = []
+
+    def attach(model, opt):
+        watches.append(gradwatch.attach(model, opt, on_finding=id))
+        return watches[-1]
+
+    eventful_run(attach)
+    assert {"walk", "coverage", "holders", "RunLog", "on_finding", "server", *KINDS} - {"tensor_leak"} <= set(parts)
+    for victim in list(parts):
+        caplog.clear()
+        assert eventful_run(attach) == bare, victim
+        assert watches[-1]._agent.status().errors >= 1, victim
+        assert caplog.text.count(f"internal error in {victim} (") == 1, victim
+
+
+def test_a_part_that_keeps_failing_goes_off_and_the_rest_runs(monkeypatch):
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    monkeypatch.setattr(HookLeak, "step_closed", broken)
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    watch = gradwatch.attach(model, opt)
+    total = 0
+    for _ in range(40):
+        total += step(model, opt)
+    assert ("hook_leak", False) in watch._agent.status().probes
+    expect(watch, True, "graph_leak", "total", "total +=")
+
+
+def test_an_internal_error_fails_the_tests(monkeypatch, watched):
+    monkeypatch.setattr(Graphs, "walk", broken)
+    with pytest.raises(ZeroDivisionError):
+        step(*watched[:2])
+
+
+@pytest.mark.parametrize("event", [name for name in vars(StepPath) if name.startswith(("before_", "after_up"))])
+def test_an_error_in_the_step_path_stays_inside(monkeypatch, caplog, bare, event):
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    monkeypatch.setattr(StepPath, event, broken)
+    watches = []
+    assert eventful_run(lambda *both: watches.append(gradwatch.attach(*both))) == bare
+    assert watches[0]._agent.status().errors >= 45
+    assert ("broken", False) in watches[0]._agent.status().probes
+    assert caplog.text.count("internal error") == 1
+
+
+def test_an_error_in_on_finding_stays_inside(monkeypatch, caplog, bare):
+    class Mine(Exception):
+        pass
+
+    def callback(finding):
+        raise Mine("no channel")
+
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    assert eventful_run(lambda *both: gradwatch.attach(*both, on_finding=callback)) == bare
+    assert "internal error in on_finding (Mine: no channel)" in caplog.text

@@ -1,0 +1,160 @@
+"""What a signal handler raises while our code runs reaches the loop."""
+
+import ast
+import ctypes
+import functools
+import gc
+import logging
+import random
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+
+import gradwatch
+from gradwatch.probes import hooks
+from gradwatch.tracking.graphs import Graphs
+from tests.kit import eventful_run, expect, mlp, step
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("event", ["_begin_batch", "walk", "close_round"])
+def test_ctrl_c_in_a_hook_reaches_the_loop_and_the_watch_goes_on(monkeypatch, watched, event):
+    model, opt, watch = watched
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Graphs, event, lambda *_: signal.raise_signal(signal.SIGINT))
+        model(torch.ones(6))
+        step(model, opt)
+    assert gc.isenabled()
+    assert torch._C._is_torch_function_enabled()
+    total = 0
+    for _ in range(40):
+        total += step(model, opt)
+    expect(watch, True, "graph_leak", "total", "total +=")
+
+
+def test_a_sigterm_handler_that_saves_and_detaches_in_a_hook(monkeypatch, bare):
+    walk, saved = Graphs.walk, []
+
+    def attach(model, opt):
+        watch = gradwatch.attach(model, opt)
+
+        def save(*_):
+            saved.append(len(model.state_dict()))
+            watch.detach()
+
+        signal.signal(signal.SIGTERM, save)
+        return watch
+
+    monkeypatch.setattr(Graphs, "walk", lambda *args: (signal.raise_signal(signal.SIGTERM), walk(*args))[1])
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        assert eventful_run(attach) == bare
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert saved == [4]
+
+
+class Timeout(Exception):
+    pass
+
+
+def plain(kind, number, frame):
+    raise kind
+
+
+def forgets_its_arguments(kind, number, frame):
+    del number, frame
+    raise kind
+
+
+def unregisters(kind, *arguments):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    raise kind
+
+
+def interrupt_after(calls):
+    """Sends a signal once our code, and the libraries that it calls, have made so many calls to C."""
+    left = [calls]
+
+    def count(frame, event, argument):
+        if event == "c_return" and hooks.this_thread.busy:
+            left[0] -= 1
+            if not left[0]:
+                signal.raise_signal(signal.SIGUSR1)
+
+    sys.setprofile(count)
+    return left
+
+
+@pytest.mark.parametrize(
+    ("handler", "kind"),
+    [(plain, TimeoutError), (plain, RuntimeError), (forgets_its_arguments, ValueError), (unregisters, Timeout)],
+)
+def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handler, kind):
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)))
+    model, chance, caught = mlp(), random.Random(kind.__name__), 0
+    opt = torch.optim.Adam(model.parameters())
+    watch = gradwatch.attach(model, opt, sample_every=1)
+    total = 0
+    for _ in range(400):
+        signal.signal(signal.SIGUSR1, functools.partial(handler, kind))
+        left = interrupt_after(chance.randrange(1, 3000))
+        try:
+            while left[0] > 0:
+                total += step(model, opt)
+        except kind:
+            caught += 1
+            torch.set_grad_enabled(True)  # torch leaves it off if its own step is cut short
+        finally:
+            sys.setprofile(None)
+    assert caught == 400
+    assert gc.isenabled()
+    for _ in range(max(watch.latest.retained_graphs, 40)):
+        total += step(model, opt)
+    expect(watch, True, "graph_leak", "total", "total +=")
+    assert watch._agent.status().errors == 0
+
+
+def test_an_exception_from_a_watchdog_thread_reaches_the_loop(monkeypatch, watched):
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    inject = functools.partial(
+        ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Timeout)
+    )
+    monkeypatch.setattr(gc, "disable", inject)
+    with pytest.raises(Timeout):
+        step(*watched[:2])
+
+
+def test_a_signal_while_a_finding_is_logged_reaches_the_loop(monkeypatch, request, watched):
+    class Signalling(logging.StreamHandler):
+        def format(self, record):
+            handler.format = super().format
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            return super().format(record)
+
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    monkeypatch.setattr(logging.getLogger("gradwatch"), "handlers", [handler := Signalling()])
+    before = signal.signal(signal.SIGUSR1, functools.partial(plain, TimeoutError))
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGUSR1, before))
+    total = 0
+    with pytest.raises(TimeoutError):
+        for _ in range(40):
+            total += step(*watched[:2])
+
+
+def test_every_except_on_the_training_thread_passes_interruptions_on():
+    folders = ("core", "probes", "rules", "tracking")
+    # The driver is asked on a thread of its own.
+    paths = [path for each in folders for path in (ROOT / "gradwatch" / each).rglob("*.py") if path.stem != "nvml"]
+    handlers = [
+        (f"{path.name}:{node.lineno}", ast.unparse(node))
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ExceptHandler) or (isinstance(node, ast.Call) and "suppress" in ast.unparse(node.func))
+    ]
+    assert len(handlers) > 20
+    assert [place for place, text in handlers if "pass_on(error)" not in text and not text.endswith(" raise")] == []

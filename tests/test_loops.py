@@ -1,0 +1,122 @@
+"""The loops in tests/loops, whose right answers are known."""
+
+import importlib.util
+import linecache
+import sys
+
+import pytest
+import torch
+
+import gradwatch
+from tests.kit import alarms
+from tests.support import ROOT
+
+LOOPS = ROOT / "tests/loops"
+# Quiet means nothing from a watch that saw no training.
+FEWEST_STEPS = 3
+# The line that each diagnosis must point at.
+LINES = {
+    "both_optimizers_own_generator": "opt_critic.step()",
+    "dead_parameters_pinned_by_total": "summed_so_far +=",
+    "filters_sliced_under_old_graph": "model.widen.weight.data =",
+    "gradients_outlive_pruning": "model.head.weight.data =",
+    "kernel_filled_in_place": "kernel[self.support] =",
+    "kernel_history_slows_training": "kernel[self.support] =",
+    "loss_summed_with_history": "epoch_total +=",
+    "norm_statistics_not_pruned": "last.weight.data =",
+    "parameter_converted_after_wrapping": "self.channel_gain =",
+    "parameter_data_resized": "model.prototypes.data =",
+    "parameters_replaced_optimizer_kept": "model.hidden.weight =",
+    "validation_keeps_activations": "heldout_total +=",
+    "blocks_in_plain_list": "self.residual_blocks =",
+    "convergence_history_list": "error_curve.append",
+    "create_graph_grads_zeroed_by_data": "backward(create_graph=True)",
+    "critic_stepped_before_actor_backward": "opt.step()",
+    "dataset_items_in_lru_cache": "def decode_clip",
+    "densify_forgets_point_statistics": "setattr(scene",
+    "embeddings_resized_after_optimizer": "self.token_table = bigger",
+    "encoder_stepped_by_two_optimizers": "head_opt.step()",
+    "first_token_view_pins_sequence": "summary_vectors.append",
+    "function_ctx_holds_output": "ctx.parked_results =",
+    "grown_classifier_keeps_old_grad": "p.data =",
+    "head_replaced_for_new_classes": "model.class_head =",
+    "hook_stash_filled_under_no_grad": "stashed_inputs.append",
+    "layer_built_inside_forward": "region_mixer = nn.Conv1d(6, 6, 3) if",
+    "leaky_state_with_retain_graph": "out, carried_state =",
+    "masked_attention_projection_reused": "loss.backward()",
+    "meter_sums_tensors": "self.weighted_total +=",
+    "metric_state_never_reset": "self.kept_scores.append",
+    "model_and_optimizer_copied_apart": "opt.step()",
+    "momentum_left_at_unpruned_shape": "expand.weight.data =",
+    "momentum_revives_pruned_weights": "weight.data.mul_(mask)",
+    "norm_skipped_by_filter_removal": "model.stem_conv.weight =",
+    "pre_hook_added_every_forward": "register_forward_pre_hook",
+    "preview_figures_never_closed": "Figure.open_figures[self.number] =",
+    "pruner_swaps_parameters": "model.widen.weight =",
+    "replay_deque_keeps_actions": "stored_transitions.append",
+    "router_terms_in_global": "_ROUTING_RECORDS.append",
+    "unfrozen_encoder_not_in_optimizer": "opt.step()",
+}
+
+
+def play(path, watch, *arguments):
+    """Returns the loop's module, its alarms, its outcome (the error, and every weight) and the steps that were seen."""
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    loop = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    watches, models, error = [], [], None
+
+    def attach(model, *args, **kwargs):
+        models.extend(model if isinstance(model, list) else [model])
+        if watch:
+            watches.append(gradwatch.attach(model, *args, **kwargs))
+
+    try:
+        spec.loader.exec_module(loop)
+        loop.run(attach, *arguments)
+    except (RuntimeError, IndexError) as raised:
+        error = type(raised), str(raised)
+    finally:
+        del sys.modules[path.stem]
+        for each in watches:
+            each.detach()
+    weights = [tensor.tolist() for model in models for tensor in model.state_dict().values()]
+    outcome = error, repr(weights), torch.get_rng_state().tolist()
+    steps = sum(each.latest.step for each in watches if each.latest)
+    return loop, [alarm for each in watches for alarm in alarms(each)], outcome, steps
+
+
+def cases(*folders):
+    paths = sorted(path for folder in folders for path in (LOOPS / folder).glob("*.py"))
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
+
+
+@cases("core", "faulty")
+def test_fault_is_named_and_located_and_training_is_unchanged(path):
+    loop, found, outcome, _ = play(path, True, True)
+    assert len(found) == 1, "\n".join(map(str, found))
+    assert found[0].kind in loop.KINDS
+    assert any(name in found[0].message for name in loop.NAMES), found[0]
+    file, _, line = found[0].location.rpartition(":")
+    assert file == str(path)
+    assert LINES[path.stem] in linecache.getline(file, int(line))
+    assert bool(outcome[0]) == loop.RAISES
+    assert outcome == play(path, False, True)[2]
+
+
+@cases("core", "faulty")
+def test_fixed_loop_is_quiet(path):
+    _, found, outcome, steps = play(path, True, False)
+    assert not found, found[0]
+    assert outcome[0] is None
+    assert steps >= FEWEST_STEPS
+
+
+@cases("healthy")
+def test_look_alike_is_quiet_and_unchanged(path):
+    if "Adafactor" in path.read_text() and not hasattr(torch.optim, "Adafactor"):
+        pytest.skip("this torch has no Adafactor")
+    _, found, outcome, steps = play(path, True)
+    assert not found, found[0]
+    assert outcome[0] is None
+    assert steps >= FEWEST_STEPS
+    assert outcome == play(path, False)[2]
