@@ -53,7 +53,7 @@ class Settings:
 
 
 def switched_on(variable: str) -> bool:
-    return _read(variable).lower() in _YES
+    return read_variable(variable).lower() in _YES
 
 
 def read_settings(**keywords: object) -> Settings:
@@ -67,7 +67,7 @@ def read_settings(**keywords: object) -> Settings:
             except (TypeError, ValueError) as error:
                 pass_on(error)
                 raise type(error)(f"{name} {error}") from None
-        elif variable and (text := _read(variable)):
+        elif variable and (text := read_variable(variable)):
             try:
                 values[name] = None if (name, text.lower()) == ("port", "off") else check(parse(text))
             except (TypeError, ValueError) as error:
@@ -76,7 +76,7 @@ def read_settings(**keywords: object) -> Settings:
     return Settings(**values)
 
 
-def _read(variable: str) -> str:
+def read_variable(variable: str) -> str:
     text = os.environ.get(variable, "").strip()
     # Docker's --env-file, and `set` on Windows, keep the quotes.
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
@@ -84,8 +84,8 @@ def _read(variable: str) -> str:
 
 def _check_variables() -> None:
     for variable in _SWITCHES:
-        if _read(variable).lower() not in (*_YES, *_NO):
-            _warn(f"{variable} must be 1 or 0, not {_read(variable)!r}; taking it for 0")
+        if read_variable(variable).lower() not in (*_YES, *_NO):
+            _warn(f"{variable} must be 1 or 0, not {read_variable(variable)!r}; taking it for 0")
     for name, value in list(os.environ.items()):
         spelling = name.strip().upper()
         meant = spelling.startswith("GRADWATCH") or difflib.get_close_matches(spelling, VARIABLES, 1, 0.9)

@@ -55,11 +55,7 @@ def _kinds_module(kinds: Sequence[Kind]) -> str:
         "# fmt: off",
         "KINDS = {kind.name: kind for kind in (",
     ]
-    for kind in kinds:
-        lines.append(f"    Kind({kind.name!r}, {kind.family!r}, {kind.summary!r},")
-        lines += [f"        {part}={getattr(kind, part)!r}," for part in ("meaning", "harm", "before", "after")]
-        lines.append(f"        false_alarms={kind.false_alarms!r}),")
-    return "\n".join([*lines, ")}", ""])
+    return "\n".join([*lines, *(f"    {kind!r}," for kind in kinds), ")}", ""])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gradwatch.config import read_variable
+from gradwatch.wording import printable
+
 if TYPE_CHECKING:
     from gradwatch.report.recording import Recording
 
@@ -25,7 +28,7 @@ def add_parser(commands: Any) -> None:
         "paths",
         nargs="*",
         type=Path,
-        default=[Path(os.environ.get("GRADWATCH_LOG_DIR") or "gradwatch-logs")],
+        default=[Path(read_variable("GRADWATCH_LOG_DIR") or "gradwatch-logs").expanduser()],
         metavar="DIR",
         help="a folder of run logs, or log files (default: $GRADWATCH_LOG_DIR, else gradwatch-logs)",
     )
@@ -60,7 +63,7 @@ def _report(options: argparse.Namespace) -> int:
         # Piped into `head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for note in notes:
-        print(f"gradwatch report: {note}", file=sys.stderr)
+        print(f"gradwatch report: {printable(note)}", file=sys.stderr)
     return 0
 
 

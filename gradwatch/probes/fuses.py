@@ -47,7 +47,7 @@ def fuse(node: Any) -> None:
         join = map(_waiting.append, [edges])
         is_first = map(is_, map(itemgetter(0), [_waiting]), [edges])
         free_all = map(list.clear, chain(_waiting, [_waiting]))
-        finalizer = partial(deque, chain(join, chain.from_iterable(compress([free_all], is_first))), 0)
+        finalizer: object = partial(deque, chain(join, chain.from_iterable(compress([free_all], is_first))), 0)
         made = _Fuse()
         made.__del__, each.metadata[_KEY] = finalizer, made
         for child, _ in edges:

@@ -52,11 +52,6 @@ class GradMismatch(MisfitRule):
 def _finding(misfits: Sequence[Misfit], provenance: Provenance) -> Finding:
     first, others = misfits[0], names_of(misfits)[1:]
     message = f"`{first.name}` has shape {first.shape} but its gradient has shape {first.other_shape}"
-    return KIND.finding(
-        "critical",
-        first.name,
-        message + (f"; likewise {names(others)}" if others else ""),
-        fix="call watch.resync() after resizing, or set `.grad = None` on each resized parameter",
-        site=provenance.site,
-        notes=provenance.notes(),
-    )
+    message += f"; likewise {names(others)}" if others else ""
+    fix = "call watch.resync() after resizing, or set `.grad = None` on each resized parameter"
+    return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=provenance.notes())

@@ -122,11 +122,6 @@ def _finding(path: str | None, form: Form, site: Site | None, earlier: Site | No
     notes = [f"the backward at {earlier} freed it"] if earlier else []
     if backward and site:
         notes.append(f"backward fails at {backward}: {backward.source}")
-    return KIND.finding(
-        "critical",
-        subject or "unknown tensor",
-        f"{f'`{subject}`' if subject else 'a tensor in this graph'} {why}, whose graph has been freed",
-        fix=fix.format(path or "state", detaching(path or "state")),
-        site=site or backward,
-        notes=notes,
-    )
+    message = f"{f'`{subject}`' if subject else 'a tensor in this graph'} {why}, whose graph has been freed"
+    fix = fix.format(path or "state", detaching(path or "state"))
+    return KIND.finding("critical", subject or "unknown tensor", message, fix=fix, site=site or backward, notes=notes)

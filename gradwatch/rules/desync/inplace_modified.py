@@ -119,28 +119,18 @@ def _stepped(
     if twin:
         notes.append(f"{twin} holds {them} too")
         fix = f"check that {optimizer} was built over the right model; if so, {fix}"
-    return KIND.finding(
-        "critical",
-        parameters[0],
-        f"{optimizer} changed {names(parameters)} after a forward had saved {them} for this backward",
-        fix=fix,
-        site=step_site or backward,
-        notes=notes,
-    )
+    message = f"{optimizer} changed {names(parameters)} after a forward had saved {them} for this backward"
+    return KIND.finding("critical", parameters[0], message, fix=fix, site=step_site or backward, notes=notes)
 
 
 def _written(
     tensors: Sequence[str], shape: Shape | None, saver: str, write: Site | None, backward: Site | None
 ) -> Finding:
     what = names(tensors) if tensors else f"a tensor of shape {shape}"
-    return KIND.finding(
-        "critical",
-        tensors[0] if tensors else saver,
-        f"{what} {'were' if len(tensors) > 1 else 'was'} overwritten after {saver} had saved it for this backward",
-        fix="make a new tensor there (x = x + y, not x += y; no inplace=True), write to a .clone(), or write later",
-        site=write or backward,
-        notes=_failing(backward, write),
-    )
+    message = f"{what} {'were' if len(tensors) > 1 else 'was'} overwritten after {saver} had saved it for this backward"
+    fix = "make a new tensor there (x = x + y, not x += y; no inplace=True), write to a .clone(), or write later"
+    subject = tensors[0] if tensors else saver
+    return KIND.finding("critical", subject, message, fix=fix, site=write or backward, notes=_failing(backward, write))
 
 
 def _failing(backward: Site | None, cause: Site | None) -> list[str]:

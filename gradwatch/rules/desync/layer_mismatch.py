@@ -199,11 +199,6 @@ def _finding(leftovers: Sequence[Leftover], failed_layer: str | None, provenance
 
 def _unplaced(failed_layer: str, provenance: Provenance) -> Finding:
     """Forward fails on a size that has just changed, but no tensor still has the old one, as after a flatten."""
-    return KIND.finding(
-        "critical",
-        failed_layer,
-        f"`{failed_layer}` no longer fits the layers around it",
-        fix="resize it to match, and any size that its forward spells out; then call watch.resync()",
-        site=provenance.site,
-        notes=provenance.notes(),
-    )
+    message = f"`{failed_layer}` no longer fits the layers around it"
+    fix = "resize it to match, and any size that its forward spells out; then call watch.resync()"
+    return KIND.finding("critical", failed_layer, message, fix=fix, site=provenance.site, notes=provenance.notes())

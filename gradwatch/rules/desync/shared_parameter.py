@@ -66,11 +66,9 @@ class SharedParameter(Rule):
 
 
 def _finding(parameters: Sequence[str], first: str, second: str, first_site: Site | None, site: Site | None) -> Finding:
-    return KIND.finding(
-        "warning",
-        parameters[0],
-        f"{names(parameters)} {agree(parameters, 'is', 'are')} stepped by both {first} and {second} on one gradient",
-        fix=f"leave {agree(parameters, 'it', 'them')} out of one of the two optimizers",
-        site=site,
-        notes=[f"{first} stepped at {first_site}"] if first_site else [],
+    message = (
+        f"{names(parameters)} {agree(parameters, 'is', 'are')} stepped by both {first} and {second} on one gradient"
     )
+    fix = f"leave {agree(parameters, 'it', 'them')} out of one of the two optimizers"
+    notes = [f"{first} stepped at {first_site}"] if first_site else []
+    return KIND.finding("warning", parameters[0], message, fix=fix, site=site, notes=notes)

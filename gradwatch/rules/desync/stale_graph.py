@@ -86,11 +86,6 @@ def _finding(misfits: Sequence[Misfit], holders: Sequence[str], replicated: bool
     elif holders:
         notes.append(f"the old graph was kept alive by {names(holders)}")
         fix = f"call watch.resync() after resizing, or `del {', '.join(holders[:6])}` before the next forward"
-    return KIND.finding(
-        "critical",
-        first.name,
-        f"an old graph pins the former {agree(parameters, 'shape', 'shapes')} of {names(parameters)}",
-        fix=fix,
-        site=provenance.site,
-        notes=notes + provenance.notes(),
-    )
+    message = f"an old graph pins the former {agree(parameters, 'shape', 'shapes')} of {names(parameters)}"
+    notes += provenance.notes()
+    return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=notes)

@@ -76,24 +76,16 @@ def _finding(
     """`dead` are the names that its unused tensors had; `frozen_out` are the parameters that took their place."""
     tensors = count(dead_count, "tensor")
     if not frozen_out:
-        return KIND.finding(
-            "info",
-            dead[0],
-            f"{optimizer} still holds {tensors} that the model has dropped: {names(dead)}",
-            fix="call watch.resync() to free them and their state",
-            site=how.site,
-            notes=how.notes(),
-        )
-    return KIND.finding(
-        "critical",
-        frozen_out[0],
+        message = f"{optimizer} still holds {tensors} that the model has dropped: {names(dead)}"
+        fix = "call watch.resync() to free them and their state"
+        return KIND.finding("info", dead[0], message, fix=fix, site=how.site, notes=how.notes())
+    message = (
         f"{names(frozen_out)} {agree(frozen_out, 'is', 'are')} not training: {optimizer} steps {tensors} that the "
-        "model does not use",
-        fix=(
-            "call watch.resync() after replacing parameters, or build a new optimizer"
-            if dead
-            else "build the optimizer from this model's parameters; to copy both, use copy.deepcopy((model, optimizer))"
-        ),
-        site=how.site,
-        notes=how.notes(),
+        "model does not use"
     )
+    fix = (
+        "call watch.resync() after replacing parameters, or build a new optimizer"
+        if dead
+        else "build the optimizer from this model's parameters; to copy both, use copy.deepcopy((model, optimizer))"
+    )
+    return KIND.finding("critical", frozen_out[0], message, fix=fix, site=how.site, notes=how.notes())

@@ -62,14 +62,9 @@ def _finding(misfits: Sequence[Misfit], optimizer: str, provenance: Provenance) 
     message = (
         f"`{first.name}` has shape {first.shape} but its {first.part} in {optimizer} has shape {first.other_shape}"
     )
-    return KIND.finding(
-        "critical",
-        first.name,
-        message + (f"; likewise {names(others)}" if others else ""),
-        fix=(
-            "call watch.resync() after resizing, with kept={name: {dim: indices}} to keep the state of what survives; "
-            "or build a new optimizer"
-        ),
-        site=provenance.site,
-        notes=provenance.notes(),
+    message += f"; likewise {names(others)}" if others else ""
+    fix = (
+        "call watch.resync() after resizing, with kept={name: {dim: indices}} to keep the state of what survives; "
+        "or build a new optimizer"
     )
+    return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=provenance.notes())

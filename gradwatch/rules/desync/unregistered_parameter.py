@@ -226,10 +226,5 @@ def _tensors_under(value: Any, depth: int = 3) -> Iterator[Tensor]:
 
 def _finding(paths: Sequence[str], form: Form, site: Site | None) -> Finding:
     why, fix = _WHY[form]
-    return KIND.finding(
-        "critical",
-        paths[0],
-        f"{names(paths)} never {agree(paths, 'trains: it is', 'train: each is')} {why}",
-        fix=fix,
-        site=site,
-    )
+    message = f"{names(paths)} never {agree(paths, 'trains: it is', 'train: each is')} {why}"
+    return KIND.finding("critical", paths[0], message, fix=fix, site=site)

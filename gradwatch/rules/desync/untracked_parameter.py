@@ -65,11 +65,7 @@ def _finding(parameters: Sequence[str], idle_optimizer: str | None, fixed_model:
         notes.append(f"{idle_optimizer} holds {them}, but is not being stepped")
         train = f"to train {them}, call step() on {idle_optimizer}"
     freeze = f"to keep {them} fixed, call requires_grad_(False), which also saves the work"
-    return KIND.finding(
-        "info" if fixed_model else "warning",
-        parameters[0],
-        f"{names(parameters)} {agree(parameters, 'gets', 'get')} gradients, but nothing updates {them}",
-        fix=freeze if fixed_model else f"{train}; {freeze}",
-        site=how.site,
-        notes=notes,
-    )
+    message = f"{names(parameters)} {agree(parameters, 'gets', 'get')} gradients, but nothing updates {them}"
+    if fixed_model:
+        return KIND.finding("info", parameters[0], message, fix=freeze, site=how.site, notes=notes)
+    return KIND.finding("warning", parameters[0], message, fix=f"{train}; {freeze}", site=how.site, notes=notes)

@@ -155,11 +155,6 @@ def _finding(carriers: Sequence[str], steps: int, nodes: int, in_place: bool, si
         fix = f"cut the history between steps: {detaching(first)}"
         if in_place:
             fix = f"write into a fresh tensor each step, or call {subject}.detach_() between steps"
-    return KIND.finding(
-        "warning",
-        subject,
-        message,
-        fix=f"{fix}; retain_graph=True is then not needed",
-        site=site,
-        notes=[f"the graph has {count(nodes, 'node')} now, and each step is slower than the last"],
-    )
+    fix += "; retain_graph=True is then not needed"
+    notes = [f"the graph has {count(nodes, 'node')} now, and each step is slower than the last"]
+    return KIND.finding("warning", subject, message, fix=fix, site=site, notes=notes)

@@ -175,37 +175,24 @@ def _finding(leak: Leak) -> Finding:
         notes.append(f"it stops at {count(leak.cap, 'item')}")
         if leak.cap <= _SHORT_WINDOW and holding.bytes / holding.graphs * leak.cap < _LARGE_BYTES:
             severity = "info"
-    return KIND.finding(
-        severity,
-        holding.path,
-        f"{names(leak.paths)} {agree(leak.paths, 'keeps', 'keep')} the graphs of {past} alive",
-        fix=_fix(leak),
-        site=holding.site,
-        notes=notes,
-    )
+    message = f"{names(leak.paths)} {agree(leak.paths, 'keeps', 'keep')} the graphs of {past} alive"
+    return KIND.finding(severity, holding.path, message, fix=_fix(leak), site=holding.site, notes=notes)
 
 
 def _context(function: str, attribute: str, graphs: int, site: Site | None) -> Finding:
-    return KIND.finding(
-        "warning",
-        f"{function}.{attribute}",
-        f"`ctx.{attribute}` in `{function}` keeps the graphs of {count(graphs, 'earlier step')} alive",
-        fix="pass the outputs to ctx.save_for_backward(), and read them from ctx.saved_tensors",
-        site=site,
-        notes=["ctx holds the function's own output, which holds ctx: a cycle that the collector cannot free"],
-    )
+    message = f"`ctx.{attribute}` in `{function}` keeps the graphs of {count(graphs, 'earlier step')} alive"
+    fix = "pass the outputs to ctx.save_for_backward(), and read them from ctx.saved_tensors"
+    notes = ["ctx holds the function's own output, which holds ctx: a cycle that the collector cannot free"]
+    return KIND.finding("warning", f"{function}.{attribute}", message, fix=fix, site=site, notes=notes)
 
 
 def _comprehension(variable: str | None, graphs: int, validation: bool, cut_short: bool, site: Site) -> Finding:
     what = f"the comprehension that builds `{variable}`" if variable else "this comprehension"
-    return KIND.finding(
-        "warning",
-        variable or f"comprehension in {site.function}",
-        f"{what} keeps the graphs of {_past(graphs, validation)} alive",
-        fix=_NO_GRAD if validation else "collect each tensor's .item() or .detach() instead",
-        site=site,
-        notes=["the search ran out of time, so a distant variable could be the holder instead"] if cut_short else [],
-    )
+    message = f"{what} keeps the graphs of {_past(graphs, validation)} alive"
+    fix = _NO_GRAD if validation else "collect each tensor's .item() or .detach() instead"
+    notes = ["the search ran out of time, so a distant variable could be the holder instead"] if cut_short else []
+    subject = variable or f"comprehension in {site.function}"
+    return KIND.finding("warning", subject, message, fix=fix, site=site, notes=notes)
 
 
 def _unnamed(graphs: int, cut_short: bool, site: Site | None) -> Finding:
@@ -214,14 +201,9 @@ def _unnamed(graphs: int, cut_short: bool, site: Site | None) -> Finding:
         if cut_short
         else "no variable of this thread leads to them: look at other threads, C++ code and uncollected cycles"
     )
-    return KIND.finding(
-        "warning",
-        "unknown holder",
-        f"the graphs of {graphs:,} earlier steps or batches are still alive",
-        fix="find where the loss or an output is summed or stored, and use .item() or .detach() there",
-        site=site,
-        notes=[why],
-    )
+    message = f"the graphs of {graphs:,} earlier steps or batches are still alive"
+    fix = "find where the loss or an output is summed or stored, and use .item() or .detach() there"
+    return KIND.finding("warning", "unknown holder", message, fix=fix, site=site, notes=[why])
 
 
 def _past(graphs: int, validation: bool) -> str:

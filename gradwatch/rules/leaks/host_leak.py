@@ -62,18 +62,13 @@ def _is_leak(rise: Rise) -> bool:
 def _finding(pile: Pile) -> Finding:
     holding = pile.holding
     items = f" in {count(pile.items, 'item')}" if pile.items else ""
-    return KIND.finding(
-        severity(pile),
-        holding.path,
-        f"`{holding.path}` holds {size(holding.bytes)} of host memory{items} and keeps growing",
-        fix=(
-            "give the cache a maxsize, or remove it"
-            if pile.is_cache
-            else "close or remove each item once it is used, or give the container a limit"
-        ),
-        site=holding.site,
-        notes=growth_notes(pile),
+    message = f"`{holding.path}` holds {size(holding.bytes)} of host memory{items} and keeps growing"
+    fix = (
+        "give the cache a maxsize, or remove it"
+        if pile.is_cache
+        else "close or remove each item once it is used, or give the container a limit"
     )
+    return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=growth_notes(pile))
 
 
 def _workers(rise: Rise, workers: int, datasets: Sequence[tuple[str, Site | None]], pressing: bool) -> Finding:

@@ -67,11 +67,8 @@ def _finding(memory: DeviceMemory, peak: int, outside: int, expandable: bool) ->
         cause, fix = "its cache is full, not the GPU", packing_advice(expandable)
     else:
         cause, fix = "the GPU is full", shrinking_advice(outside, limit)
-    return KIND.finding(
-        "warning",
-        memory.device,
+    message = (
         f"the allocator on {memory.device} keeps retrying because {cause}: "
-        f"tensors peak at {size(peak)} of the {size(limit)} it can have",
-        fix=fix,
-        notes=notes,
+        f"tensors peak at {size(peak)} of the {size(limit)} it can have"
     )
+    return KIND.finding("warning", memory.device, message, fix=fix, notes=notes)

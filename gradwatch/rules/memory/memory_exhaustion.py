@@ -75,23 +75,17 @@ def _finding(level: Severity, device: str, prospect: Prospect, holders: Sequence
         fix += f"stop `{growing[0].path}` from growing: keep numbers (`.item()`), clear it, or cap its length"
     else:
         fix += "look for what is kept from every step; a leak finding, if there is one, names it"
-    return KIND.finding(
-        level,
-        device,
+    message = (
         f"{place(device)} runs out in about {count(outlook.steps_left, 'step')} ({duration(outlook.seconds_left)}): "
-        f"it grows by {size(outlook.bytes_per_step)} a step",
-        fix=fix,
-        site=growing[0].site if growing else None,
-        notes=[
-            f"the floor rose by {size(rise.growth)} since step {rise.since:,}, to {size(rise.floor)}; peaks add "
-            f"{size(rise.surge)}, and the limit is {size(outlook.limit_bytes)} ({limit_source})",
-            *(
-                f"`{holder.path}` grows, and holds {size(dict(holder.bytes_by_device)[device])}"
-                for holder in growing[:3]
-            ),
-            *notes,
-        ],
+        f"it grows by {size(outlook.bytes_per_step)} a step"
     )
+    notes = [
+        f"the floor rose by {size(rise.growth)} since step {rise.since:,}, to {size(rise.floor)}; peaks add "
+        f"{size(rise.surge)}, and the limit is {size(outlook.limit_bytes)} ({limit_source})",
+        *(f"`{holder.path}` grows, and holds {size(dict(holder.bytes_by_device)[device])}" for holder in growing[:3]),
+        *notes,
+    ]
+    return KIND.finding(level, device, message, fix=fix, site=growing[0].site if growing else None, notes=notes)
 
 
 def duration(seconds: float) -> str:

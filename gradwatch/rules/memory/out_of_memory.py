@@ -169,7 +169,7 @@ def _finding(shortage: Shortage, scene: Scene, fatal: bool) -> Finding:
     # The breakdown knows the growing holders only as they were at the search before this one.
     since = min(uses["other"], sum(amount for amount, holder in holders if holder.bytes_per_step) - uses["retained"])
     uses.update({"retained": max(0, since), "other": -max(0, since)})
-    notes = {
+    facts = {
         "at the time": ", ".join(f"{name} {size(amount)}" for name, amount in figures.items() if amount is not None),
         "made up of": ", ".join(f"{category} {size(amount)}" for category, amount in uses.most_common() if amount),
         "largest holders": ", ".join(
@@ -181,14 +181,11 @@ def _finding(shortage: Shortage, scene: Scene, fatal: bool) -> Finding:
     message = f"{place(device)} ran out"
     if shortage.requested is not None:
         message += f" on a request for {size(shortage.requested)}"
-    return KIND.finding(
-        "critical" if fatal else "info",
-        device,
-        message if fatal else f"{message}; the error may have been handled, but no step followed",
-        fix=_advice(shortage, scene, used or 0, holders),
-        site=scene.site,
-        notes=[f"{name}: {text}" for name, text in notes.items() if text],
-    )
+    if not fatal:
+        message += "; the error may have been handled, but no step followed"
+    fix = _advice(shortage, scene, used or 0, holders)
+    notes = [f"{name}: {text}" for name, text in facts.items() if text]
+    return KIND.finding("critical" if fatal else "info", device, message, fix=fix, site=scene.site, notes=notes)
 
 
 def _trend(scene: Scene) -> str:
