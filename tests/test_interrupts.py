@@ -14,7 +14,6 @@ import pytest
 import torch
 
 import gradwatch
-from gradwatch.probes import hooks
 from gradwatch.tracking.graphs import Graphs
 from tests.kit import eventful_run, expect, mlp, step
 from tests.support import ROOT
@@ -75,12 +74,12 @@ def unregisters(kind, *arguments):
     raise kind
 
 
-def interrupt_after(calls):
+def interrupt_after(calls, step):
     """Sends a signal once our code, and the libraries that it calls, have made so many calls to C."""
     left = [calls]
 
     def count(frame, event, argument):
-        if event == "c_return" and hooks.this_thread.busy:
+        if event == "c_return" and step.busy:
             left[0] -= 1
             if not left[0]:
                 signal.raise_signal(signal.SIGUSR1)
@@ -102,7 +101,7 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     total = 0
     for _ in range(400):
         signal.signal(signal.SIGUSR1, functools.partial(handler, kind))
-        left = interrupt_after(chance.randrange(1, 3000))
+        left = interrupt_after(chance.randrange(1, 3000), watch._agent.path.current_step())
         try:
             while left[0] > 0:
                 total += step(model, opt)

@@ -9,11 +9,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import itemgetter
 from time import perf_counter, process_time, time
 from types import FrameType
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -31,10 +29,13 @@ from gradwatch.records import ShapeChange
 from gradwatch.rules.base import Rule
 from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.tracking.run import Run
-from gradwatch.tracking.step import Step
+from gradwatch.tracking.step import Clock, Step
 from gradwatch.tracking.threads import note_training
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Details = TypeVarTuple("Details")
 
 # Past this many calls of one optimizer on one backward, it is rather that the backwards cannot be seen.
 _CALLS_PER_BACKWARD = 16
@@ -46,10 +47,7 @@ _SHARE_CALLED = 1 / 4
 _FEW_MODULES = 64
 _MOST_CHANGES = 4096
 
-_thread = hooks.this_thread
-_without_overrides = torch._C.DisableTorchFunction
 _dereference = weakref.ref.__call__
-_tensors_of = itemgetter("params")
 
 
 class _Steps(threading.local):
@@ -62,7 +60,6 @@ class StepPath:
     def __init__(self, run: Run, findings: Findings, history: History, on_news: Callable[[], None]) -> None:
         self.lock = threading.RLock()
         self.running = True
-        self.steps = 0
         self.saw_forward = False
         self.stepped_in_backward: TrackedOptimizer | None = None
         # The time spent in events, and when the last one ended, by `perf_counter`.
@@ -81,28 +78,28 @@ class StepPath:
         self._changes: list[ShapeChange] = []
         self._backwards = 0
         self._in_backward: Step | None = None
-        self._local = _Steps()
+        self._clock, self._local = Clock(), _Steps()
         self.current_step()
 
+    @property
+    def steps(self) -> int:
+        return self._clock.step - 1
+
     def current_step(self) -> Step:
-        step = self._local.step = self._local.step or Step(self._node_counter())
-        step.number = self.steps + 1
+        step = self._local.step = self._local.step or Step(self._clock, self._node_counter())
         return step
 
     @opaque
-    def handle(self, event: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if _thread.busy:
+    def handle(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None:
+        started, step = perf_counter(), self._local.step or self.current_step()
+        if step.busy:
             return
-        started = perf_counter()
         try:
-            _thread.busy = True
-            with self.lock, _without_overrides():
-                if not self.running:
-                    return
-                step = self._local.step or self.current_step()
-                step.number = self.steps + 1
+            step.busy = True
+            with self.lock, step.without_overrides:
                 try:
-                    event(step, *args, **kwargs)
+                    if self.running:
+                        event(step, *details)
                 except Exception as error:
                     if self._run.guard.failed(event.__name__, error):
                         raise
@@ -111,7 +108,7 @@ class StepPath:
             if self._findings.news or not self._models.views:
                 self._on_news()
         finally:
-            _thread.busy = False
+            step.busy = False
 
     def expects_backward(self) -> bool:
         step = self._local.step
@@ -122,7 +119,7 @@ class StepPath:
 
     def before_forward(self, step: Step, module: nn.Module) -> None:
         models, key = self._models, id(module)
-        if step.backwards and not self.steps and self._is_unclocked():
+        if step.backwards and self._clock.step == 1 and self._is_unclocked():
             self._close_round(step)
         if not step.open:
             self._open(step, key)
@@ -156,10 +153,9 @@ class StepPath:
             view.trainer = step.thread
         step.views.clear()
         step.stepped.clear()
-        step.trailing = False
+        step.trailing, self._in_backward = False, step
         step.backwards += 1
         self._backwards += 1
-        self._in_backward = step
         step.earlier_backward_position, step.backward_position = step.backward_position, frames.user_position(caller)
         graphs, nodes = self._graphs, graph.root_nodes(roots)
         mark = step.mark = step.mark or graphs.marks.new(graphs.round)
@@ -167,7 +163,7 @@ class StepPath:
         for node in nodes if mark.weight else ():
             node.metadata.setdefault(graphs.marks.key, mark)
         # Only a walk shows whether this backward uses the batches that have piled up.
-        piled_up = step.batch_mark or any(map(_dereference, graphs.waiting))
+        piled_up = step.batch_mark or (graphs.waiting and any(map(_dereference, graphs.waiting)))
         if nodes and (step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round):
             self.checks.walk(step, nodes, inputs)
         step.batches, step.batch_mark = 0, None
@@ -185,15 +181,16 @@ class StepPath:
             self._close(step)
 
     def before_update(self, step: Step, optimizer: Optimizer, has_closure: bool, caller: FrameType | None) -> None:
-        optimizers, groups = self._optimizers, optimizer.param_groups
+        optimizers, number = self._optimizers, self._clock.step
         tracked = optimizers.by_id.get(id(optimizer))
         if tracked is None or tracked.reference() is not optimizer:
-            tracked = optimizers.join(optimizer, step.number)
+            tracked = optimizers.join(optimizer, number)
         # Its state is replaced when a checkpoint is loaded. Only a resize can break this step, so after a lone
         # forward the optimizer's shapes stand in for a second look at the model.
-        layout: list[object] = [id(optimizer.state), *map(len, map(_tensors_of, groups))]
+        layout: list[object] = [id(optimizer.state)]
         try:
-            layout += map(read_shape, chain.from_iterable(map(_tensors_of, groups))) if tracked.owned else ()
+            for group in optimizer.param_groups:
+                layout += map(read_shape, group["params"]) if tracked.owned else [len(group["params"])]
         except RuntimeError as error:  # a nested tensor has no shape
             pass_on(error)
         if changed := layout != tracked.layout:
@@ -204,16 +201,17 @@ class StepPath:
                 self.checks.foreign_update(step, tracked, optimizer)
             return
         tracked.position, tracked.backwards = frames.user_position(caller), self._backwards
-        if hooks.graph_task() != -1:  # inside a backward, perhaps on one of autograd's threads
-            self.stepped_in_backward, tracked.last_step = tracked, step.number
+        tracked.in_backward = hooks.graph_task() != -1
+        if tracked.in_backward:  # perhaps on one of autograd's threads
+            self.stepped_in_backward, tracked.last_step = tracked, number
             return
-        if has_closure or step.stepped.get(tracked, 0) >= _CALLS_PER_BACKWARD:
+        if has_closure or (step.stepped and step.stepped.get(tracked, 0) >= _CALLS_PER_BACKWARD):
             step.trailing = False
         if not step.open and not step.trailing:
             self._open(step)
         elif (step.sampled or changed or step.forwards > 1) and len(step.stepped) < FEW_OPTIMIZERS:
             self.poll(step)
-        number = self.steps + step.open
+        number -= not step.open
         tracked.last_step, tracked.sequence = number, self._node_counter() or 0
         # An optimizer that steps seldom may never meet a sampled step.
         overdue = number - tracked.audited_step > 2 * self._sampler.interval
@@ -229,7 +227,7 @@ class StepPath:
 
     def after_update(self, step: Step, optimizer: Optimizer) -> None:
         tracked = self._optimizers.by_id.get(id(optimizer))
-        if tracked is None or (not tracked.owned and self._is_foreign(step)) or hooks.graph_task() != -1:
+        if tracked is None or tracked.in_backward or (not tracked.owned and self._is_foreign(step)):
             return
         if step.awaits_closure is tracked:
             step.awaits_closure = None
@@ -295,13 +293,13 @@ class StepPath:
 
     def _close(self, step: Step) -> None:
         run, graphs, wakes = self._run, self._graphs, self._wakes
-        now, sequence = perf_counter(), self._node_counter()
+        number, now, sequence = self._clock.step, perf_counter(), self._node_counter()
         step.open = False
         if step.sampled and run.unmarked_graphs.is_due(self.steps):
             run.guard.run("unmarked graphs", run.unmarked_graphs.look, step, self._history.recent())
         graphs.close_round(step)
         fields: dict[str, Any] = {
-            "step": step.number,
+            "step": number,
             "time": time(),
             "seconds": now - (step.started or now),
             "nodes_built": None if sequence is None or step.sequence is None else sequence - step.sequence,
@@ -312,7 +310,7 @@ class StepPath:
         if on_device := torch.cuda.is_initialized():
             fields["devices"], fields["pinned_bytes"] = run.memory.read_devices()
         samples = None
-        if step.sampled or run.holders.next_look == step.number:
+        if step.sampled or run.holders.next_look == number:
             samples = self.checks.sample(step)
         elif graphs.round > wakes.round or not wakes.few_graphs < graphs.retained < wakes.many_graphs:
             self.checks.step_closed(step)
@@ -322,4 +320,4 @@ class StepPath:
             if on_device or samples:
                 self.checks.follow_memory(step, record)
         finally:
-            self.steps = step.number
+            self._clock.step = number + 1

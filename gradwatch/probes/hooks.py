@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, MethodType
-from typing import Any, Concatenate, ParamSpec, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
@@ -25,7 +25,10 @@ from gradwatch.probes import global_hooks, private
 from gradwatch.probes.dynamo import opaque, restore_frame, shell, skipping, wrapper
 from gradwatch.probes.global_hooks import STEP_WRAPPER
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Details = TypeVarTuple("Details")
 
 _SLOT = "_compiled_call_impl"
 
@@ -39,7 +42,7 @@ class Watcher(Protocol):
     @property
     def after_forward(self) -> Callable[[Any, nn.Module, Any], None]: ...
 
-    def handle(self, event: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    def handle(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None: ...
 
     def expects_backward(self) -> bool: ...
 
@@ -63,13 +66,11 @@ class Watcher(Protocol):
 class _Thread(threading.local):
     in_forward = False
     in_unwatched_call = False
-    # A watcher is at work, and whatever it calls (a user's on_finding) is not training.
-    busy = False
     # The id of the frame that runs the outermost optimizer step. It goes stale when that step raises.
     step_frame = 0
 
 
-this_thread = _thread = _Thread()
+_thread = _Thread()
 _lock = threading.RLock()
 _watchers: tuple[Watcher, ...] = ()
 _members: dict[int, tuple[Watcher, weakref.ref[nn.Module]]] = {}
@@ -127,9 +128,9 @@ def set_finder(finder: Callable[[nn.Module | Optimizer], None] | None) -> None:
 
 def _get_call(module: nn.Module) -> Any:
     # Runs on every module call in the process. Module.__getattr__ would mask an AttributeError from here.
-    attributes = module.__dict__
     if is_dynamo_compiling() or _thread.in_forward:
-        return attributes.get(_SLOT)
+        return module.__dict__.get(_SLOT)
+    attributes = module.__dict__
     # Only Module.__call__ gets the wrapper: Dynamo's guards, scripting and getattr see the real value.
     if (id(module) in _members or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
         return MethodType(_forward, module)
@@ -143,7 +144,7 @@ def _set_call(module: nn.Module, value: object) -> None:
 
 @opaque
 def _show_finder(thing: nn.Module | Optimizer) -> None:
-    if _finder and not _thread.busy:
+    if _finder:
         _finder(thing)
 
 
@@ -238,7 +239,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 @shell
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not is_compiling() and _thread.step_frame == id(sys._getframe(1)):
+    if not is_dynamo_compiling() and _thread.step_frame == id(sys._getframe(1)):
         _thread.step_frame = 0
         for watcher in _watchers:
             watcher.handle(watcher.after_update, optimizer)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import math
+import operator
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, compress
-from operator import attrgetter
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -19,8 +20,9 @@ from gradwatch.interrupts import pass_on
 from gradwatch.probes.tensors import is_distributed, is_tensor, read_shape, shape_of
 from gradwatch.records import Shape, ShapeChange
 
-_stores = attrgetter("_parameters", "_buffers", "_modules")
-_dereference = weakref.ref.__call__
+_stores = itemgetter("_parameters", "_buffers", "_modules")
+# The first is quicker, and came with Python 3.11.
+_dereference = getattr(operator, "call", weakref.ref.__call__)
 # FSDP1 and DeepSpeed's ZeRO-3 set these on parameters whose shapes flip within each step.
 _SHARD_SIGNS = frozenset({"_fsdp_flattened", "_is_flat_param", "ds_id"})
 
@@ -113,8 +115,8 @@ class ModelView:
     def unchanged(self) -> bool:
         """Runs at every step, so it stays in C: `get_referents` lists the values of many dicts in one call."""
         try:
-            contents = gc.get_referents(*chain.from_iterable(map(_stores, map(_dereference, self._modules))))
-        except AttributeError as error:  # a module has died
+            contents = gc.get_referents(*chain.from_iterable(map(_stores, map(vars, map(_dereference, self._modules)))))
+        except TypeError as error:  # a module has died
             pass_on(error)
             return False
         if list(map(id, contents)) != self._ids:
@@ -130,7 +132,7 @@ class ModelView:
             if id(module) not in known:
                 self._on_module(module)
         references = [weakref.ref(module) for _, module in modules]
-        contents = gc.get_referents(*chain.from_iterable(_stores(module) for _, module in modules))
+        contents = gc.get_referents(*chain.from_iterable(_stores(vars(module)) for _, module in modules))
         has_shape = [is_tensor(value) and not value.is_nested for value in contents]
         ids, shapes = list(map(id, contents)), list(map(read_shape, compress(contents, has_shape)))
         before, slots, names = self.slots, dict(self._read_slots(modules)), [name for name, _ in modules]

@@ -28,6 +28,7 @@ class TrackedOptimizer:
     last_step: int | None = None
     # Where its step() was last called, with the watch's count of backwards and autograd's of nodes at the time.
     position: frames.Position | None = None
+    in_backward: bool = False
     backwards: int = 0
     sequence: int = 0
     # The step and the models' generation at its last audit.

@@ -6,6 +6,8 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
+
 from gradwatch.probes.frames import Position
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.models import ModelView
@@ -27,11 +29,18 @@ class Walked:
     complete: bool = True
 
 
+class Clock:
+    # The step under way, counted from 1 over all threads. Between steps it is the next.
+    step = 1
+
+
 class Step:
-    def __init__(self, sequence: int | None) -> None:
+    def __init__(self, clock: Clock, sequence: int | None) -> None:
+        self._clock = clock
         self.thread = threading.current_thread()
-        # Counted from 1, over all threads. Between steps it is that of the next.
-        self.number = 1
+        # An event is being handled, and whatever that calls (the user's on_finding) is not training.
+        self.busy = False
+        self.without_overrides = torch._C.DisableTorchFunction()
         # From a step's first event until the optimizer call that closes it returns.
         self.open = False
         self.sampled = False
@@ -64,3 +73,7 @@ class Step:
         self.first_module = 0
         self.batch_mark: Mark | None = None
         self.training_modules: set[int] = set()
+
+    @property
+    def number(self) -> int:
+        return self._clock.step
