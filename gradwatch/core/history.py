@@ -4,43 +4,48 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 from gradwatch.records import ShapeChange, StepRecord
 
 _KEPT = 1024
+# A record's first five fields, and any others that it has. The record itself is made only when someone reads it.
+Row = tuple[int, float, float, int | None, int | None, Mapping[str, Any] | None]
+_FIRST_FIELDS = [field.name for field in fields(StepRecord)][:5]
+
+
+def _record(row: Row, samples: Mapping[str, Any]) -> StepRecord:
+    """Several times as quick as the frozen class's own constructor. Fields left out have the class's defaults."""
+    record = object.__new__(StepRecord)
+    record.__dict__.update(zip(_FIRST_FIELDS, row, strict=False), **{**(row[5] or {}), **samples})
+    return record
 
 
 class History:
     def __init__(self) -> None:
-        self.latest: StepRecord | None = None
         self.seconds = 0.0
         self.shape_changes = 0
-        self._recent: deque[StepRecord] = deque(maxlen=_KEPT)
+        self._recent: deque[Row] = deque(maxlen=_KEPT)
         self._changes: deque[tuple[int, ShapeChange]] = deque(maxlen=_KEPT)
-        self._timeline: list[StepRecord] = []
+        self._timeline: list[tuple[Row, Mapping[str, Any]]] = []
         self._stride = 1
         self._samples: dict[str, Any] = {}
 
-    def add(self, fields: dict[str, Any], samples: Mapping[str, Any] | None) -> StepRecord:
-        """Makes a record, several times as quickly as the frozen class would. Fields left out have their defaults."""
-        record = object.__new__(StepRecord)
-        record.__dict__.update(fields)
-        if samples:
-            record.__dict__.update(samples)
-            self._samples = {**self._samples, **{name: value for name, value in samples.items() if value is not None}}
-        self.latest = record
-        self.seconds += record.seconds
-        self._recent.append(record)
-        if not (record.step - 1) % self._stride:
-            filled = object.__new__(StepRecord)
-            filled.__dict__.update(fields, **self._samples)
-            filled.__dict__.pop("shape_changes", None)
-            self._timeline.append(filled)
+    @property
+    def latest(self) -> StepRecord | None:
+        return _record(self._recent[-1], {}) if self._recent else None
+
+    def add(self, row: Row) -> None:
+        self.seconds += row[2]
+        self._recent.append(row)
+        if not (row[0] - 1) % self._stride:
+            self._timeline.append((row, self._samples))
             if len(self._timeline) == _KEPT:
                 self._timeline, self._stride = self._timeline[::2], self._stride * 2
-        return record
+
+    def note_samples(self, samples: Mapping[str, Any]) -> None:
+        self._samples = {**self._samples, **{name: value for name, value in samples.items() if value is not None}}
 
     def add_changes(self, step: int, changes: Iterable[ShapeChange]) -> None:
         for change in changes:
@@ -49,13 +54,13 @@ class History:
             self.shape_changes += reshaped and not change.is_buffer
 
     def current(self) -> StepRecord | None:
-        return self.latest and replace(self.latest, **self._samples)
+        return _record(self._recent[-1], self._samples) if self._recent else None
 
     def recent(self) -> tuple[StepRecord, ...]:
-        return tuple(self._recent)
+        return tuple(_record(row, {}) for row in tuple(self._recent))
 
     def timeline(self) -> tuple[StepRecord, ...]:
-        return tuple(self._timeline)
+        return tuple(_record(row, {**samples, "shape_changes": ()}) for row, samples in tuple(self._timeline))
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return tuple(self._changes)

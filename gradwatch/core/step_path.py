@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter, process_time, time
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -119,7 +118,7 @@ class StepPath:
 
     def before_forward(self, step: Step, module: nn.Module) -> None:
         models, key = self._models, id(module)
-        if step.backwards and self._clock.step == 1 and self._is_unclocked():
+        if self._clock.step == 1 and step.backwards and self._is_unclocked():
             self._close_round(step)
         if not step.open:
             self._open(step, key)
@@ -133,7 +132,7 @@ class StepPath:
                 if not models.unchanged() and self.rescan(step):
                     self.checks.step_opened(step, True, self._mean_step_seconds())
         step.trailing, self.saw_forward = False, True
-        if (view := models.view_of.get(key)) and view not in step.views and torch.is_grad_enabled():
+        if (view := models.view_of.get(key)) and torch.is_grad_enabled():
             step.views.add(view)
             view.trainer = view.trainer or step.thread
         if step.sampled and (wrapper := DistributedDataParallel._active_ddp_module) is not None:
@@ -143,29 +142,29 @@ class StepPath:
         self.checks.failed(step, "forward", error, self.poll(step))
 
     def before_backward(
-        self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None, caller: FrameType
+        self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None
     ) -> None:
         if not step.open:
             self._open(step)
         if not step.backward_position:
             note_training(step.thread)
-        for view in step.views:
-            view.trainer = step.thread
-        step.views.clear()
+        while step.views:
+            step.views.pop().trainer = step.thread
         step.stepped.clear()
         step.trailing, self._in_backward = False, step
         step.backwards += 1
         self._backwards += 1
-        step.earlier_backward_position, step.backward_position = step.backward_position, frames.user_position(caller)
-        graphs, nodes = self._graphs, graph.root_nodes(roots)
-        mark = step.mark = step.mark or graphs.marks.new(graphs.round)
-        mark.freed = not keeps_graph
-        for node in nodes if mark.weight else ():
-            node.metadata.setdefault(graphs.marks.key, mark)
+        step.earlier_backward_position, step.backward_position = step.backward_position, step.locator.find()
+        graphs = self._graphs
         # Only a walk shows whether this backward uses the batches that have piled up.
         piled_up = step.batch_mark or (graphs.waiting and any(map(_dereference, graphs.waiting)))
-        if nodes and (step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round):
-            self.checks.walk(step, nodes, inputs)
+        walks = step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round
+        if walks or not (step.mark and graphs.outputs_lead_to_loss):
+            nodes = graphs.mark_roots(step, roots)
+            if walks and nodes:
+                self.checks.walk(step, nodes, inputs)
+        assert step.mark
+        step.mark.freed = not keeps_graph
         step.batches, step.batch_mark = 0, None
 
     def backward_failed(self, step: Step, roots: Sequence[Any], error: Exception) -> None:
@@ -178,9 +177,9 @@ class StepPath:
             self.stepped_in_backward = None
             if step.sampled and (optimizer := tracked.reference()) is not None:
                 self.checks.before_update(step, tracked, optimizer, has_closure=True)
-            self._close(step)
+            self._close(step, self._node_counter())
 
-    def before_update(self, step: Step, optimizer: Optimizer, has_closure: bool, caller: FrameType | None) -> None:
+    def before_update(self, step: Step, optimizer: Optimizer, has_closure: bool) -> None:
         optimizers, number = self._optimizers, self._clock.step
         tracked = optimizers.by_id.get(id(optimizer))
         if tracked is None or tracked.reference() is not optimizer:
@@ -200,7 +199,7 @@ class StepPath:
             if (changed or step.sampled) and (step.open or step.trailing):
                 self.checks.foreign_update(step, tracked, optimizer)
             return
-        tracked.position, tracked.backwards = frames.user_position(caller), self._backwards
+        tracked.position, tracked.backwards = tracked.locator.find(), self._backwards
         tracked.in_backward = hooks.graph_task() != -1
         if tracked.in_backward:  # perhaps on one of autograd's threads
             self.stepped_in_backward, tracked.last_step = tracked, number
@@ -212,7 +211,7 @@ class StepPath:
         elif (step.sampled or changed or step.forwards > 1) and len(step.stepped) < FEW_OPTIMIZERS:
             self.poll(step)
         number -= not step.open
-        tracked.last_step, tracked.sequence = number, self._node_counter() or 0
+        tracked.last_step = number
         # An optimizer that steps seldom may never meet a sampled step.
         overdue = number - tracked.audited_step > 2 * self._sampler.interval
         if step.sampled or changed or overdue or tracked.audited_generation != self._models.generation:
@@ -233,8 +232,9 @@ class StepPath:
             step.awaits_closure = None
             self.checks.after_closure(step, tracked, optimizer)
         step.stepped[tracked] = step.stepped.get(tracked, 0) + 1
+        tracked.sequence = self._node_counter()
         if step.open:
-            self._close(step)
+            self._close(step, tracked.sequence)
             step.trailing = step.backwards > 0
             if not step.trailing:
                 step.stepped.clear()
@@ -276,10 +276,12 @@ class StepPath:
         sampler, round_ = self._sampler, self._graphs.round
         step.open, step.walked, step.backwards = True, None, 0
         step.first_called, step.modules_called = called, 0
-        if step.sampled and self.steps:
-            sampler.spent(step.sampling_seconds, self.steps, self._mean_step_seconds())
-        step.sampling_seconds = 0.0
-        step.started = step.started or perf_counter()
+        if step.sampling_seconds:
+            if step.sampled and self.steps:
+                sampler.spent(step.sampling_seconds, self.steps, self._mean_step_seconds())
+            step.sampling_seconds = 0.0
+        if step.started is None:
+            step.started = perf_counter()
         step.sampled = round_ >= sampler.next_step and sampler.due(round_)
         changed = not self._models.unchanged() and self.rescan(step) and bool(called)
         if step.sampled or round_ >= self._wakes.round:
@@ -291,33 +293,29 @@ class StepPath:
         self._sampler.spent(1.0, self._graphs.round, 0.0)
         step.open, step.backwards = False, 0
 
-    def _close(self, step: Step) -> None:
+    def _close(self, step: Step, sequence: int | None) -> None:
         run, graphs, wakes = self._run, self._graphs, self._wakes
-        number, now, sequence = self._clock.step, perf_counter(), self._node_counter()
+        number, now = self._clock.step, perf_counter()
         step.open = False
         if step.sampled and run.unmarked_graphs.is_due(self.steps):
             run.guard.run("unmarked graphs", run.unmarked_graphs.look, step, self._history.recent())
         graphs.close_round(step)
-        fields: dict[str, Any] = {
-            "step": number,
-            "time": time(),
-            "seconds": now - (step.started or now),
-            "nodes_built": None if sequence is None or step.sequence is None else sequence - step.sequence,
-            "retained_graphs": graphs.retained if run.sees_graphs else None,
-        }
+        more: dict[str, Any] = {}
         if self._changes:
-            fields["shape_changes"], self._changes = tuple(self._changes), []
-        if on_device := torch.cuda.is_initialized():
-            fields["devices"], fields["pinned_bytes"] = run.memory.read_devices()
-        samples = None
+            more["shape_changes"], self._changes = tuple(self._changes), []
+        if torch.cuda.is_initialized():
+            more["devices"], more["pinned_bytes"] = run.memory.read_devices()
         if step.sampled or run.holders.next_look == number:
-            samples = self.checks.sample(step)
+            more |= (samples := self.checks.sample(step))
+            self._history.note_samples(samples)
         elif graphs.round > wakes.round or not wakes.few_graphs < graphs.retained < wakes.many_graphs:
             self.checks.step_closed(step)
+        built = None if sequence is None or step.sequence is None else sequence - step.sequence
+        retained = graphs.retained if run.sees_graphs else None
+        self._history.add((number, time(), now - (step.started or now), built, retained, more or None))
         step.started, step.sequence = now, sequence
-        record = self._history.add(fields, samples)
         try:
-            if on_device or samples:
+            if more and (record := self._history.latest):
                 self.checks.follow_memory(step, record)
         finally:
             self._clock.step = number + 1

@@ -57,17 +57,35 @@ def error_frames(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
 
 
-def user_position(frame: FrameType | None = None) -> Position | None:
-    """Where the user's code is now: cheap enough for every step. An installed trainer stands in for a missing user."""
-    frame, fallback = frame or sys._getframe(1), None
-    while frame is not None:
-        whose = origin(frame.f_code.co_filename)
-        if whose == "user":
-            return frame.f_code, frame.f_lineno
-        if whose == "library" and fallback is None:
-            fallback = frame.f_code, frame.f_lineno
-        frame = frame.f_back
-    return fallback
+class Locator:
+    """Finds where the user's code is, cheaply enough for every step: it first tries the depth that was right before."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._code: CodeType | None = None
+
+    def find(self) -> Position | None:
+        """An installed trainer stands in for a missing user."""
+        try:
+            if self._depth and (known := sys._getframe(self._depth)).f_code is self._code:
+                return known.f_code, known.f_lineno
+        except ValueError as error:  # the stack is less deep
+            pass_on(error)
+        caller: FrameType | None = sys._getframe(1)
+        depth, fallback = 1, None
+        while (frame := caller) is not None:
+            whose = origin(frame.f_code.co_filename)
+            if whose == "user":
+                self._depth, self._code = depth, frame.f_code
+                return frame.f_code, frame.f_lineno
+            if whose == "library" and fallback is None:
+                fallback = frame.f_code, frame.f_lineno
+            caller, depth = frame.f_back, depth + 1
+        return fallback
+
+
+def user_position() -> Position | None:
+    return Locator().find()
 
 
 def in_functional_call() -> bool:

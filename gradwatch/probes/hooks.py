@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType, MethodType
+from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -52,13 +52,13 @@ class Watcher(Protocol):
 
     def forward_failed(self, step: Any, error: Exception) -> None: ...
 
-    def before_backward(self, step: Any, roots: Any, keeps_graph: bool, inputs: Any, caller: FrameType) -> None: ...
+    def before_backward(self, step: Any, roots: Any, keeps_graph: bool, inputs: Any) -> None: ...
 
     def backward_failed(self, step: Any, roots: Any, error: Exception) -> None: ...
 
     def after_backward(self, step: Any) -> None: ...
 
-    def before_update(self, step: Any, optimizer: Optimizer, has_closure: bool, caller: FrameType | None) -> None: ...
+    def before_update(self, step: Any, optimizer: Optimizer, has_closure: bool) -> None: ...
 
     def after_update(self, step: Any, optimizer: Optimizer) -> None: ...
 
@@ -203,7 +203,7 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
         keeps_graph = len(args) > 1 and bool(args[1])
         inputs = None if kwargs.get("accumulate_grad") or len(args) < 4 else args[3]
         for watcher in watchers:
-            watcher.handle(watcher.before_backward, roots, keeps_graph, inputs, sys._getframe(1))
+            watcher.handle(watcher.before_backward, roots, keeps_graph, inputs)
         try:
             result = run(roots, *args, **kwargs)
         except Exception as error:
@@ -234,7 +234,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         _show_finder(optimizer)
     has_closure = (args[1] if len(args) > 1 else kwargs.get("closure")) is not None
     for watcher in _watchers:
-        watcher.handle(watcher.before_update, optimizer, has_closure, frame.f_back)
+        watcher.handle(watcher.before_update, optimizer, has_closure)
 
 
 @shell

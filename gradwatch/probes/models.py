@@ -9,7 +9,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain, compress
+from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from gradwatch.probes.tensors import is_distributed, is_tensor, read_shape, shap
 from gradwatch.records import Shape, ShapeChange
 
 _stores = itemgetter("_parameters", "_buffers", "_modules")
+# It lists the values of many tuples or dicts in one call.
+_contents = gc.get_referents
 # The first is quicker, and came with Python 3.11.
 _dereference = getattr(operator, "call", weakref.ref.__call__)
 # FSDP1 and DeepSpeed's ZeRO-3 set these on parameters whose shapes flip within each step.
@@ -113,9 +115,9 @@ class ModelView:
                     yield join(prefix, key), tensor
 
     def unchanged(self) -> bool:
-        """Runs at every step, so it stays in C: `get_referents` lists the values of many dicts in one call."""
+        """Runs at every step, so it stays in C."""
         try:
-            contents = gc.get_referents(*chain.from_iterable(map(_stores, map(vars, map(_dereference, self._modules)))))
+            contents = _contents(*_contents(*map(_stores, map(vars, map(_dereference, self._modules)))))
         except TypeError as error:  # a module has died
             pass_on(error)
             return False
@@ -132,7 +134,7 @@ class ModelView:
             if id(module) not in known:
                 self._on_module(module)
         references = [weakref.ref(module) for _, module in modules]
-        contents = gc.get_referents(*chain.from_iterable(_stores(vars(module)) for _, module in modules))
+        contents = _contents(*_contents(*(_stores(vars(module)) for _, module in modules)))
         has_shape = [is_tensor(value) and not value.is_nested for value in contents]
         ids, shapes = list(map(id, contents)), list(map(read_shape, compress(contents, has_shape)))
         before, slots, names = self.slots, dict(self._read_slots(modules)), [name for name, _ in modules]

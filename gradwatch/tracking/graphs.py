@@ -33,6 +33,8 @@ class Graphs:
         self.round = 1
         self.retained = 0
         self.wants_walk = False
+        # In the last walked step each loss had a marked output beneath it, and so needed no mark of its own.
+        self.outputs_lead_to_loss = False
         self.last_walked = Walked()
         self.on_validation_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
         self._reads_saved = reads_saved
@@ -47,13 +49,11 @@ class Graphs:
         if not (nodes := output_nodes(output)):
             return
         key, training = id(module), module.training
-        if not step.batches:
-            step.training_modules.clear()
         # A frozen part in eval mode, between a training forward and its backward, is no validation.
-        validation = not training and (not step.training_modules or key in step.training_modules)
-        if not step.batches or (validation and step.training_modules):
-            step.training_modules.clear()
-            step.batches, step.forwards, step.first_module = 0, 0, key
+        trained = step.training_modules if step.batches else None
+        validation = not training and (not trained or key in trained)
+        if trained is None or (validation and trained):
+            step.training_modules, step.batches, step.forwards, step.first_module = set(), 0, 0, key
         if training:
             step.training_modules.add(key)
         if begins := key == step.first_module:
@@ -69,6 +69,12 @@ class Graphs:
             node.metadata.setdefault(self.marks.key, mark)
         if new_validation_batch:
             self.on_validation_batch(step, nodes)
+
+    def mark_roots(self, step: Step, roots: Sequence[Any]) -> list[Node]:
+        nodes, step.mark = graph.root_nodes(roots), step.mark or self.marks.new(self.round)
+        for node in nodes if step.mark.weight else ():
+            node.metadata.setdefault(self.marks.key, step.mark)
+        return nodes
 
     def walk(self, step: Step, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
         """With `parameters`, whose memory is left out, it also sizes what the graph has saved."""
@@ -86,8 +92,10 @@ class Graphs:
             self.longest_rollout = max(self.longest_rollout, len(fresh) + _SHORT_RUN if len(fresh) > 1 else 0)
         for mark in reached:
             mark.used = True
-        # A tensor from the middle of the model keeps only the nodes beneath it.
         assert step.mark
+        beneath = (node.metadata.get(self.marks.key) for node in walk.nodes[len(roots) :])
+        self.outputs_lead_to_loss = (self.outputs_lead_to_loss or seen.walks == 1) and step.mark in beneath
+        # A tensor from the middle of the model keeps only the nodes beneath it.
         for node, _ in walk.leaf_edges:
             self.marks.put(node, step.mark)
         if parameters is not None and self._reads_saved and walk.complete:

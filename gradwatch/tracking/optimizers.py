@@ -28,9 +28,10 @@ class TrackedOptimizer:
     last_step: int | None = None
     # Where its step() was last called, with the watch's count of backwards and autograd's of nodes at the time.
     position: frames.Position | None = None
+    locator: frames.Locator = field(default_factory=frames.Locator)
     in_backward: bool = False
     backwards: int = 0
-    sequence: int = 0
+    sequence: int | None = None
     # The step and the models' generation at its last audit.
     audited_step: int = 0
     audited_generation: int = -1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from gradwatch.probes.frames import Position
+from gradwatch.probes.frames import Locator, Position
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.models import ModelView
 from gradwatch.tracking.optimizers import TrackedOptimizer
@@ -49,6 +49,7 @@ class Step:
         # Autograd's node counter when the last step closed.
         self.sequence = sequence
         self.backwards = 0
+        self.locator = Locator()
         self.backward_position: Position | None = None
         self.earlier_backward_position: Position | None = None
         # The optimizers that have stepped since the last backward, and how often.

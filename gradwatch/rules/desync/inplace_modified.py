@@ -65,9 +65,11 @@ class InplaceModified(Rule):
             for tracked, optimizer in self.run.optimizers.live()
             if (held := _names_in(named, tensors_in(optimizer)))
         ]
-        stepped = [pair for pair in holders if any(graph.made_before(node, pair[0].sequence) for node, *_ in refused)]
+        stepped = [
+            pair for pair in holders if any(graph.made_before(node, pair[0].sequence or 0) for node, *_ in refused)
+        ]
         if stepped:
-            tracked, held = max(stepped, key=lambda pair: pair[0].sequence)
+            tracked, held = max(stepped, key=lambda pair: pair[0].sequence or 0)
             twin = next((other.title for other, _ in holders if other is not tracked), None)
             return _stepped(held, tracked.title, twin, frames.site_at(tracked.position), backward)
         names, write = list(named), None

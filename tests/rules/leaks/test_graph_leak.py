@@ -422,3 +422,16 @@ def test_a_holder_that_cannot_be_reached_is_reported_unnamed_and_named_later(wat
     finally:
         del sys.hidden_from_search
     expect(watch, True, "graph_leak", "losses", "losses.append")
+
+
+def test_a_loss_that_no_output_leads_to(faulty):
+    model = mlp()
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    watch = gradwatch.attach(model, opt, sample_every=64)
+    total = 0
+    for _ in range(40):
+        loss = model.head.weight.square().mean() * loss_of(model).detach()
+        loss.backward()
+        opt.step()
+        total += loss if faulty else loss.item()
+    expect(watch, faulty, "graph_leak", "total", "total +=")
