@@ -13,9 +13,10 @@ import os
 import threading
 from collections import deque
 
-from gradwatch.interrupts import tolerating
+from gradwatch.background import join_threads, start_thread
 
 _log = logging.getLogger("gradwatch")
+_WRITER = "gradwatch-messages"
 # A message should be out before the error that it explains, so a writer that is free gets this long.
 _PATIENCE_SECONDS = 0.2
 _FLUSH_SECONDS = 3.0
@@ -29,26 +30,21 @@ def say(text: str, level: int = logging.WARNING) -> None:
         return
     _waiting.append((contextvars.copy_context(), level, text))
     if not _writing.locked():
-        writer = threading.Thread(target=_write, name="gradwatch-messages", daemon=True)
-        with tolerating(RuntimeError):
-            writer.start()
-        if writer.ident:
+        if writer := start_thread(_write, _WRITER):
             writer.join(_PATIENCE_SECONDS)
-        else:  # Python 3.12 starts no thread during exit
+        else:
             _write()
 
 
 def flush() -> None:
     """Waits a few seconds at most for a slow handler."""
-    for thread in threading.enumerate():
-        if thread.name == "gradwatch-messages" and thread is not threading.current_thread() and thread.is_alive():
-            thread.join(_FLUSH_SECONDS)
+    join_threads(_WRITER, _FLUSH_SECONDS)
 
 
 def _write() -> None:
     while _waiting and _writing.acquire(blocking=False):
         try:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(BaseException):
                 context, level, text = _waiting.popleft()
                 context.run(_log.log, level, "%s", text)
         finally:

@@ -101,7 +101,7 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     total = 0
     for _ in range(400):
         signal.signal(signal.SIGUSR1, functools.partial(handler, kind))
-        left = interrupt_after(chance.randrange(1, 3000), watch._agent.path.current_step())
+        left = interrupt_after(chance.randrange(1, 3000), watch._agent.path.gate.local.step)
         try:
             while left[0] > 0:
                 total += step(model, opt)

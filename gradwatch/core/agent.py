@@ -7,7 +7,6 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,15 +16,26 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradwatch import messages
+from gradwatch.background import join_threads, start_thread
 from gradwatch.config import Settings
 from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
 from gradwatch.core.identity import identify, local_rank
 from gradwatch.core.step_path import StepPath
-from gradwatch.interrupts import tolerating
 from gradwatch.probes import hooks
 from gradwatch.probes.models import named_modules, unwrap_compiled
-from gradwatch.records import FindingError, Identity, Repair, RunState, ShapeChange, Sink, Status, StepRecord, at_least
+from gradwatch.records import (
+    Finding,
+    FindingError,
+    Identity,
+    Repair,
+    RunState,
+    ShapeChange,
+    Sink,
+    Status,
+    StepRecord,
+    at_least,
+)
 from gradwatch.repair.resync import resync
 from gradwatch.rules.base import Rule
 from gradwatch.sinks import console
@@ -46,9 +56,7 @@ def agents() -> list[Agent]:
 
 def wait_for_closing() -> None:
     """For watches that ended inside the training loop. Each of their waits is bounded."""
-    for thread in threading.enumerate():
-        if thread.name == _CLOSER and thread is not threading.current_thread() and thread.is_alive():
-            thread.join()
+    join_threads(_CLOSER)
 
 
 class Agent:
@@ -60,7 +68,8 @@ class Agent:
         self.history = History()
         self.findings = Findings(settings, lambda: self.path.steps + 1)
         self.run = Run(settings, self.identity, lambda module: hooks.cover(self.path, module))
-        self.path: StepPath = StepPath(self.run, self.findings, self.history, self._after_event)
+        self.path: StepPath = StepPath(self.run, self.history, self._report, self._after_event)
+        self._gate = self.path.gate
         self._state: RunState = "running"
         self._earlier_error = id(getattr(sys, "last_value", None))
         guard = self.run.guard
@@ -76,18 +85,18 @@ class Agent:
             callback(self)
 
     def add_model(self, model: nn.Module) -> None:
-        with self.path.lock, _without_overrides():
+        with self._gate.exclusive(), _without_overrides():
             self.run.models.add(unwrap_compiled(model))
             self.run.optimizers.note_model_change()
             self.run.sampler.insist(4)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        with self.path.lock:
+        with self._gate.exclusive():
             self.run.optimizers.join(optimizer, self.path.steps + 1, given=True)
 
     def give_up(self, model: nn.Module) -> None:
         """Another watch takes this model, or a part of it."""
-        with self.path.lock:
+        with self._gate.exclusive():
             self.run.models.release({id(module) for _, module in named_modules(model)})
 
     def close_if_empty(self) -> None:
@@ -101,40 +110,28 @@ class Agent:
         return self.path.saw_forward or (self.path.steps > 0 and self.run.optimizers.any_owned)
 
     def resync(self, kept: Mapping[str, Mapping[int, Any]] | None) -> Repair:
-        path = self.path
-        with path.lock:
-            if not path.running:
+        with self._gate.exclusive() as step:
+            if not self._gate.running:
                 raise RuntimeError("resync() needs a running watch, and this one has been detached")
             with _without_overrides():
-                path.poll(step := path.current_step())
+                self.path.poll(step)
             done = resync(self.run.models, self.run.optimizers, kept)
             self.run.coverage.forget_outsiders()
-            path.checks.rules.send(Rule.repaired, step)
+            self.path.checks.rules.send(Rule.repaired, step)
             self.run.sampler.insist(2)
         self._announce(may_raise=False)
         return done
 
     def close(self, error: BaseException | None = None, wait: bool = True) -> None:
-        path = self.path
-        with path.lock:
-            ending = self in _agents
-            if ending:
-                path.running = False
-                _agents.remove(self)
-                hooks.remove(path)
-        if ending:
+        if self in _agents and self._stop_events():
             try:
-                with path.lock, _without_overrides():
-                    path.checks.close(path.current_step(), error)
+                with self._gate.exclusive() as step, _without_overrides():
+                    self.path.checks.close(step, error)
                 self._announce(may_raise=False)
             finally:
                 failed = error and not (isinstance(error, SystemExit) and not error.code)
                 self._state = "failed" if failed else "finished"
-                closer = threading.Thread(target=self._release, name=_CLOSER, daemon=True)
-                if not wait:
-                    with tolerating(RuntimeError):  # Python 3.12 starts no thread during exit
-                        closer.start()
-                if closer.ident is None:
+                if wait or not start_thread(self._release, _CLOSER):
                     self._release()
         elif wait:
             wait_for_closing()
@@ -146,7 +143,7 @@ class Agent:
         self.close(sys.exc_info()[1] or (error if fatal else None))
 
     def status(self) -> Status:
-        run, history, last_event = self.run, self.history, self.path.last_event
+        run, history, last_event = self.run, self.history, self._gate.last_event
         return Status(
             self.identity,
             self._state,
@@ -159,7 +156,7 @@ class Agent:
             shape_digest=run.models.digest,
             findings=self.findings.all,
             probes=tuple(run.guard.probes.copy().items()),
-            overhead_seconds=self.path.seconds,
+            overhead_seconds=self._gate.seconds,
             errors=run.guard.errors,
             last_activity=last_event and time.time() - (time.perf_counter() - last_event),
             gpus=run.memory.gpus(),
@@ -175,13 +172,26 @@ class Agent:
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()
 
+    def _stop_events(self) -> bool:
+        """False if another thread has just done so."""
+        with self._gate.exclusive():
+            was_running, self._gate.running = self._gate.running, False
+            if was_running:
+                _agents.remove(self)
+                hooks.remove(self.path)
+        return was_running
+
+    def _report(self, scope: str, wrong: Mapping[str, Finding]) -> None:
+        self.findings.report(scope, wrong)
+        self._gate.has_news |= bool(self.findings.news)
+
     def _after_event(self) -> None:
         self._announce(may_raise=True)
         if not self.run.models.views:
             self.close(wait=False)
 
     def _announce(self, may_raise: bool) -> None:
-        with self.path.lock:
+        with self._gate.exclusive():
             news, self.findings.news = self.findings.news, []
         settings, guarded, untold = self.settings, self.run.guard.run, list(news)
         try:
@@ -195,6 +205,7 @@ class Agent:
         finally:
             # What an interruption leaves is told after the next event.
             self.findings.news[:0] = untold
+            self._gate.has_news |= bool(untold)
         for finding, _ in news if may_raise else ():
             if settings.raise_on and finding.resolved_step is None and at_least(finding.severity, settings.raise_on):
                 raise FindingError(finding)

@@ -1,9 +1,7 @@
 """What a step does when it is sampled, wakes a rule or fails: it gathers evidence, and asks the rules."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 from time import perf_counter
@@ -14,8 +12,8 @@ from torch.optim import Optimizer
 from gradwatch.core.dispatch import Dispatcher
 from gradwatch.probes import graph, temporary_hooks
 from gradwatch.probes.tensors import Node, collector_paused
-from gradwatch.records import Finding, StepRecord
-from gradwatch.rules.base import Backward, Failure, Rule, Run, Step, Update
+from gradwatch.records import StepRecord
+from gradwatch.rules.base import Backward, Failure, Report, Rule, Run, Step, Update
 from gradwatch.tracking.graphs import HEALTHY_GRAPHS
 from gradwatch.tracking.optimizers import TrackedOptimizer
 
@@ -23,12 +21,7 @@ _WALKS_PER_STEP = 4
 
 
 class Checks:
-    def __init__(
-        self,
-        run: Run,
-        report: Callable[[str, Mapping[str, Finding]], None],
-        on_update_error: Callable[[Exception], None],
-    ) -> None:
+    def __init__(self, run: Run, report: Report, on_update_error: Callable[[Exception], None]) -> None:
         self.rules = Dispatcher(run, report)
         self._run, self._guarded = run, run.guard.run
         self._on_update_error = on_update_error

@@ -1,13 +1,10 @@
 """Hands each event to the rules that answer it, each under the guard, so that one that fails blinds no other."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from gradwatch.records import Finding
 from gradwatch.rules import RULES
-from gradwatch.rules.base import Rule, Run
+from gradwatch.rules.base import Report, Rule, Run
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,7 +13,7 @@ T = TypeVar("T")
 class Dispatcher:
     """An event is named by its method of `Rule`, so that its arguments are type-checked."""
 
-    def __init__(self, run: Run, report: Callable[[str, Mapping[str, Finding]], None]) -> None:
+    def __init__(self, run: Run, report: Report) -> None:
         self._run = run
         self._rules = [rule(run, report) for rule in RULES]
         self._answers: dict[object, list[tuple[Rule, Any]]] = {}

@@ -1,7 +1,5 @@
 """The findings of one watch: opened once per cause, updated, and resolved when the cause goes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple

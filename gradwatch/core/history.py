@@ -1,7 +1,5 @@
 """Step records in constant memory. One thread writes at a time; any thread may read."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import fields

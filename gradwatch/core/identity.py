@@ -1,7 +1,5 @@
 """Which run and rank this process is, according to its launcher."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

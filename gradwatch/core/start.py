@@ -1,7 +1,5 @@
 """Checks what `attach()` was given, and starts an agent on it."""
 
-from __future__ import annotations
-
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler

@@ -4,13 +4,10 @@ Between torch's kernels Python runs on cold caches, so an ordinary step makes fe
 the shapes, adds a record, and compares itself with the nearest wake. It calls no rule.
 """
 
-from __future__ import annotations
-
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter, process_time, time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,23 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradwatch.core.checks import Checks
-from gradwatch.core.findings import Findings
+from gradwatch.core.gate import Gate
 from gradwatch.core.history import History
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames, graph, hooks, private
-from gradwatch.probes.dynamo import opaque
 from gradwatch.probes.tensors import read_shape
 from gradwatch.records import ShapeChange
-from gradwatch.rules.base import Rule
+from gradwatch.rules.base import Report, Rule
 from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.tracking.run import Run
 from gradwatch.tracking.step import Clock, Step
 from gradwatch.tracking.threads import note_training
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeVarTuple, Unpack
-
-    Details = TypeVarTuple("Details")
 
 # Past this many calls of one optimizer on one backward, it is rather that the backwards cannot be seen.
 _CALLS_PER_BACKWARD = 16
@@ -49,25 +40,16 @@ _MOST_CHANGES = 4096
 _dereference = weakref.ref.__call__
 
 
-class _Steps(threading.local):
-    step: Step | None = None
-
-
 class StepPath:
-    """Its events are those of `hooks.Watcher`. `on_news` is called, outside the lock, when the agent has work."""
+    """Its events are those of `hooks.Watcher`. `on_news` follows one that changed a finding or saw the models go."""
 
-    def __init__(self, run: Run, findings: Findings, history: History, on_news: Callable[[], None]) -> None:
-        self.lock = threading.RLock()
-        self.running = True
+    def __init__(self, run: Run, history: History, report: Report, on_news: Callable[[], None]) -> None:
         self.saw_forward = False
         self.stepped_in_backward: TrackedOptimizer | None = None
-        # The time spent in events, and when the last one ended, by `perf_counter`.
-        self.seconds = 0.0
-        self.last_event: float | None = None
-        self.checks = Checks(run, findings.report, lambda error: self.handle(self.update_failed, error))
+        self.checks = Checks(run, report, lambda error: self.gate.handle(self.update_failed, error))
         self.after_forward = run.graphs.after_forward
         run.graphs.on_validation_batch = lambda step, nodes: self.checks.rules.send(Rule.validation_batch, step, nodes)
-        self._run, self._findings, self._history, self._on_news = run, findings, history, on_news
+        self._run, self._history = run, history
         self._models, self._optimizers, self._graphs = run.models, run.optimizers, run.graphs
         self._sampler, self._wakes = run.sampler, run.wakes
         self._cpu_at_start = process_time()
@@ -77,40 +59,16 @@ class StepPath:
         self._changes: list[ShapeChange] = []
         self._backwards = 0
         self._in_backward: Step | None = None
-        self._clock, self._local = Clock(), _Steps()
-        self.current_step()
+        self._clock = Clock()
+        self.gate = Gate(run.guard, lambda: Step(self._clock, self._node_counter()), on_news)
+        self.handle = self.gate.handle
 
     @property
     def steps(self) -> int:
         return self._clock.step - 1
 
-    def current_step(self) -> Step:
-        step = self._local.step = self._local.step or Step(self._clock, self._node_counter())
-        return step
-
-    @opaque
-    def handle(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None:
-        started, step = perf_counter(), self._local.step or self.current_step()
-        if step.busy:
-            return
-        try:
-            step.busy = True
-            with self.lock, step.without_overrides:
-                try:
-                    if self.running:
-                        event(step, *details)
-                except Exception as error:
-                    if self._run.guard.failed(event.__name__, error):
-                        raise
-                self.last_event = ended = perf_counter()
-                self.seconds += ended - started
-            if self._findings.news or not self._models.views:
-                self._on_news()
-        finally:
-            step.busy = False
-
     def expects_backward(self) -> bool:
-        step = self._local.step
+        step = self.gate.local.step
         return step is not None and bool(step.views)
 
     def registered(self, step: Step, module: nn.Module, key: str) -> None:
@@ -249,6 +207,7 @@ class StepPath:
         changes = self._models.rescan(step.number)
         self._changes += changes[: max(_MOST_CHANGES - len(self._changes), 0)]
         self._history.add_changes(step.number, changes)
+        self.gate.has_news |= not self._models.views
         # Some layers assign a buffer anew in every forward.
         news = [change for change in changes if not (change.is_buffer and change.old_shape == change.new_shape)]
         if news:

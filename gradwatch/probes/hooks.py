@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 _SLOT = "_compiled_call_impl"
 
 
+class Handle(Protocol):
+    def __call__(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None: ...
+
+
 class Watcher(Protocol):
     """Each event goes through `handle`, on the thread that caused it, which puts that thread's step first."""
 
@@ -42,7 +46,8 @@ class Watcher(Protocol):
     @property
     def after_forward(self) -> Callable[[Any, nn.Module, Any], None]: ...
 
-    def handle(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None: ...
+    @property
+    def handle(self) -> Handle: ...
 
     def expects_backward(self) -> bool: ...
 

@@ -1,7 +1,5 @@
 """What a rule is: one class that answers some of the step path's events, and says what is wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -17,7 +15,10 @@ from gradwatch.tracking.optimizers import TrackedOptimizer
 from gradwatch.tracking.run import Run
 from gradwatch.tracking.step import Step
 
-__all__ = ["Backward", "Failure", "Rule", "Run", "Step", "Update"]
+__all__ = ["Backward", "Failure", "Report", "Rule", "Run", "Step", "Update"]
+
+# Takes a scope, and all that is wrong in it by cause.
+Report = Callable[[str, Mapping[str, Finding]], None]
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Rule:
     # Such a rule hears nothing under sharding that hides the parameters' shapes and identities.
     reads_parameters: ClassVar[bool] = False
 
-    def __init__(self, run: Run, report: Callable[[str, Mapping[str, Finding]], None]) -> None:
+    def __init__(self, run: Run, report: Report) -> None:
         self.run = run
         self._report = report
         self.start()

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
+from gradwatch.background import start_thread
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
@@ -40,7 +41,7 @@ class RunLog:
             self._folder = self._folder.absolute()
         self._pending: deque[Finding] = deque(maxlen=1024)
         self._wake = threading.Event()
-        self._closing = False
+        self._started = self._closing = False
         self._thread: threading.Thread | None = None
         if settings.log_dir:
             self._start()
@@ -48,7 +49,7 @@ class RunLog:
     def emit(self, finding: Finding) -> None:
         if self._closing or os.getpid() != self._pid:
             return
-        if self._thread is None:
+        if not self._started:
             if not at_least(finding.severity, "warning"):
                 return
             self._guard.say_once(
@@ -60,20 +61,19 @@ class RunLog:
         self._wake.set()
 
     def close(self) -> None:
-        if self._thread is None or self._closing or os.getpid() != self._pid:
+        if not self._started or self._closing or os.getpid() != self._pid:
             return
         self._closing = True
-        if self._thread.ident is None:
+        if self._thread is None:
             self._write_until_closed()
         else:
             self._wake.set()
             self._thread.join(CLOSE_SECONDS)
 
     def _start(self) -> None:
-        self._thread = threading.Thread(target=self._write_until_closed, name="gradwatch-runlog", daemon=True)
-        # Python 3.12 starts no thread during exit; close() then does the writing.
-        with tolerating(RuntimeError):
-            self._thread.start()
+        # Where no thread can start, close() does the writing.
+        self._started = True
+        self._thread = start_thread(self._write_until_closed, "gradwatch-runlog")
 
     def _write_until_closed(self) -> None:
         file = _File(self._source, self._folder)

@@ -1,7 +1,5 @@
 """Compares the optimizers with the models: what they step in vain, and what nothing steps."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 

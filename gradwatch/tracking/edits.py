@@ -1,7 +1,5 @@
 """What has been done to a parameter or buffer, and where."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradwatch.records import Shape, Site

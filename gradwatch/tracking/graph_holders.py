@@ -1,7 +1,5 @@
 """Works out, from a search, which variables keep which graphs."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator

@@ -1,7 +1,5 @@
 """Marks each step's graph so that those still alive can be counted, and walks it on sampled steps."""
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """How a holder of graph-free memory grows from one search to the next."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradwatch.records import Holding

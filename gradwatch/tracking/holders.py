@@ -1,7 +1,5 @@
 """When the process grows, sizes what each variable holds, and compares that with the last time."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Sorts out an optimizer's tensors that are in no watched model: master copies, inputs of the loss, or dead."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field
 

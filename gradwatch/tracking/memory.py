@@ -1,7 +1,5 @@
 """Device and host memory: each step's readings, and what the memory is used for."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """The watched models, and what has been done to their parameters and buffers."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence

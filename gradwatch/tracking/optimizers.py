@@ -1,7 +1,5 @@
 """The optimizers that belong to a watch: those given to it, and those that turn out to hold its parameters."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

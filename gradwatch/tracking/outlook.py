@@ -1,7 +1,5 @@
 """Follows each device's and the host's readings over time, to see where they lead."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple

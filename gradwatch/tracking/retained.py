@@ -1,7 +1,5 @@
 """Which variables keep old graphs alive, and how much memory that is."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal

@@ -1,7 +1,5 @@
 """All that one watch remembers, for the step path to feed and the rules to read."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 

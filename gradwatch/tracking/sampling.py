@@ -1,7 +1,5 @@
 """Chooses the steps on which costly evidence is gathered."""
 
-from __future__ import annotations
-
 import math
 
 _FIRST_STEPS = 8

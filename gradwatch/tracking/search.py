@@ -1,7 +1,5 @@
 """Starts searches of the heap and rations the time that they take."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

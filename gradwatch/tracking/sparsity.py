@@ -1,7 +1,5 @@
 """Reads the share of zeros in each weight now and then. That waits for the device, so it has a budget of its own."""
 
-from __future__ import annotations
-
 import time
 
 from gradwatch.probes import zeros

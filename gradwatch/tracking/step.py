@@ -1,7 +1,5 @@
 """The step under way on one thread. Threads that train side by side each have their own."""
 
-from __future__ import annotations
-
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
@@ -40,6 +38,8 @@ class Step:
         self.thread = threading.current_thread()
         # An event is being handled, and whatever that calls (the user's on_finding) is not training.
         self.busy = False
+        # The event is over, and its findings are being told.
+        self.telling = False
         self.without_overrides = torch._C.DisableTorchFunction()
         # From a step's first event until the optimizer call that closes it returns.
         self.open = False

@@ -1,7 +1,5 @@
 """Which threads train, over all watches. Reading a gradient while another thread writes it crashes Python."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 

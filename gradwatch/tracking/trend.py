@@ -5,8 +5,6 @@ Each span that ends now is cut into parts. It is a rise if the parts' floors cli
 sawteeth do not move a floor, warm-up flattens out, and a step change lifts only one part.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ No hook sees them being made, so they have no marks. Now and then a search dates
 autograd's counter, and marks those of past steps. From then on they are retained graphs like any other.
 """
 
-from __future__ import annotations
-
 import time
 from bisect import bisect_right
 from collections.abc import Sequence

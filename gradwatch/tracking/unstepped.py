@@ -1,7 +1,5 @@
 """Follows the parameters that have a gradient and no optimizer, to see whether something moves them anyway."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 

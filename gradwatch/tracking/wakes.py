@@ -1,7 +1,5 @@
 """When each rule next wants to hear of a step. An ordinary step only compares itself with the nearest of these."""
 
-from __future__ import annotations
-
 from math import inf
 
 

@@ -1,7 +1,5 @@
 """Explains torch's "backward through the graph a second time"."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Explains torch's "modified by an inplace operation"."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """A buffer, mask, bias or neighbouring layer was left at the old size."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the rules share that find something of another shape than its parameter, just before torch trips over it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gradwatch.probes import frames

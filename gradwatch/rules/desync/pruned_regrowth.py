@@ -1,7 +1,5 @@
 """Weights that were zeroed come back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Two optimizers step a parameter on one gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gradwatch.probes import frames

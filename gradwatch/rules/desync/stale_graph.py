@@ -1,7 +1,5 @@
 """An old graph pins a parameter's former shape."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gradwatch.probes import graph, shapes

@@ -1,7 +1,5 @@
 """A stepping optimizer holds tensors that the model no longer uses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gradwatch.probes import frames

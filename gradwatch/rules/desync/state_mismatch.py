@@ -1,7 +1,5 @@
 """Optimizer state does not fit its parameter."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """A trainable tensor that its module does not register."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType

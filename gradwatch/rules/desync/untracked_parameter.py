@@ -1,7 +1,5 @@
 """A parameter gets gradients and nothing updates it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gradwatch.probes import frames

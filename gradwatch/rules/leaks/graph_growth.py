@@ -1,7 +1,5 @@
 """Each backward walks through more past steps."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

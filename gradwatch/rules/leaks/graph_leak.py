@@ -1,7 +1,5 @@
 """Graphs of past steps or validation batches stay alive."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Hooks pile up."""
 
-from __future__ import annotations
-
 from gradwatch.probes import user_hooks
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step

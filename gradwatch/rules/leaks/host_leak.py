@@ -1,7 +1,5 @@
 """Host memory other than tensors piles up."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from gradwatch.probes.memory import host

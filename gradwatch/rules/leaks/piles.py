@@ -1,7 +1,5 @@
 """What `tensor_leak` and `host_leak` say alike of a holder that keeps growing."""
 
-from __future__ import annotations
-
 from gradwatch.records import Severity
 from gradwatch.tracking.growth import WARNING_BYTES, Pile
 from gradwatch.wording import size

@@ -1,7 +1,5 @@
 """Graph-free tensors pile up."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from gradwatch.records import Finding, Kind

@@ -1,7 +1,5 @@
 """Wording that the rules on memory share."""
 
-from __future__ import annotations
-
 # The CUDA context and NCCL's buffers are outside the allocator too, and are no reason to blame a neighbour.
 _CROWDED_SHARE = 0.25
 

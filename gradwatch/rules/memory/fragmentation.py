@@ -1,7 +1,5 @@
 """The CUDA allocator keeps emptying its cache to satisfy requests."""
 
-from __future__ import annotations
-
 from gradwatch.probes.memory import cuda
 from gradwatch.records import DeviceMemory, Finding, Kind
 from gradwatch.rules.base import Rule, Step

@@ -1,7 +1,5 @@
 """At this rate, a device or the host runs out of memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gradwatch.records import Finding, Holding, Kind, Severity

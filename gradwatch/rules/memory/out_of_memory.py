@@ -1,7 +1,5 @@
 """The post-mortem of an out-of-memory error."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,0 +1,85 @@
+"""Lets one event at a time into a watch, under the guard, and hands it its thread's step."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter, sleep
+from typing import TYPE_CHECKING, Any
+
+from gradwatch.guard import Guard
+from gradwatch.probes.dynamo import opaque
+from gradwatch.tracking.step import Step
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Details = TypeVarTuple("Details")
+
+
+class _Steps(threading.local):
+    step: Step | None = None
+
+
+class Gate:
+    """After an event that has set `has_news`, `on_news` is called, outside the lock."""
+
+    def __init__(self, guard: Guard, new_step: Callable[[], Step], on_news: Callable[[], None]) -> None:
+        self.running = True
+        self.has_news = False
+        # The time spent in events, and when the last one ended, by `perf_counter`.
+        self.seconds = 0.0
+        self.last_event: float | None = None
+        self._guard, self._new_step, self._on_news = guard, new_step, on_news
+        # A lock would add 1% to a short step, so events take it only once a second thread has come.
+        self._lock, self._shared = threading.RLock(), False
+        self.local = _Steps()
+        self._first = self.local.step = new_step()
+
+    @opaque
+    def handle(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None:
+        started, step = perf_counter(), self.local.step or self._admit_thread()
+        if step.busy:
+            return
+        try:
+            step.busy = True
+            with step.without_overrides:
+                try:
+                    if self._shared:
+                        with self._lock:
+                            if self.running:
+                                event(step, *details)
+                    elif self.running:
+                        event(step, *details)
+                except Exception as error:
+                    if self._guard.failed(event.__name__, error):
+                        raise
+            self.last_event = ended = perf_counter()
+            self.seconds += ended - started
+            if self.has_news:
+                self._tell(step)
+        finally:
+            step.busy = False
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Step]:
+        """Keeps other threads' events out."""
+        step = self.local.step or self._admit_thread()
+        with self._lock:
+            yield step
+
+    def _admit_thread(self) -> Step:
+        # The first thread sets `busy` before it reads `_shared`, so it takes the lock or is seen here.
+        self._shared = True
+        while self._first.busy and not self._first.telling:
+            sleep(0.001)
+        step = self.local.step = self._new_step()
+        return step
+
+    def _tell(self, step: Step) -> None:
+        try:
+            step.telling, self.has_news = True, False
+            self._on_news()
+        finally:
+            step.telling = False
