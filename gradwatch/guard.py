@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -51,7 +52,7 @@ class Guard:
         # Text only: a log record that kept the exception would keep the user's frames and tensors.
         self.say_once(
             f"error {part}",
-            f"internal error in {part} ({type(error).__name__}: {error}); "
+            f"internal error in {part} ({traceback.format_exception_only(error)[0].strip()}); "
             "training is unaffected, and further errors there are only counted",
         )
         self._failures[part] = self._failures.get(part, 0) + 1

@@ -21,8 +21,9 @@ _PLUMBING = sys.stdlib_module_names | {"gradwatch", "torch"}
 
 def is_interruption(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # A watchdog thread can make any line raise a class of its own.
-    injected = _is_plumbing(frames[-1].f_globals.get("__name__")) and not _is_plumbing(type(error).__module__)
+    # A watchdog thread can make any line raise: a class of its own, or a bare TimeoutError.
+    foreign = not _is_plumbing(type(error).__module__) or (type(error) is TimeoutError and not error.args)
+    injected = foreign and all(_is_plumbing(frame.f_globals.get("__name__")) for frame in frames)
     return injected or any(map(_is_signal_handler, frames[1:]))
 
 

@@ -6,23 +6,28 @@ cannot swallow what a signal handler raises.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import contextvars
 import logging
 import os
 import threading
+import time
 from collections import deque
 
 from gradwatch.background import join_threads, start_thread
 
 _log = logging.getLogger("gradwatch")
 _WRITER = "gradwatch-messages"
-# A message should be out before the error that it explains, so a writer that is free gets this long.
-_PATIENCE_SECONDS = 0.2
+# A message should be out before the error that it explains. Handlers get this long, unless they last took longer.
+_PATIENCE_SECONDS = 0.1
 _FLUSH_SECONDS = 3.0
 
 _waiting: deque[tuple[contextvars.Context, int, str]] = deque(maxlen=1024)
 _writing = threading.Lock()
+_was_slow = False
+# What is left after the last flush is dropped, or `logging` would wait for it as it shuts down.
+atexit.register(_waiting.clear)
 
 
 def say(text: str, level: int = logging.WARNING) -> None:
@@ -31,7 +36,7 @@ def say(text: str, level: int = logging.WARNING) -> None:
     _waiting.append((contextvars.copy_context(), level, text))
     if not _writing.locked():
         if writer := start_thread(_write, _WRITER):
-            writer.join(_PATIENCE_SECONDS)
+            writer.join(0 if _was_slow else _PATIENCE_SECONDS)
         else:
             _write()
 
@@ -42,12 +47,15 @@ def flush() -> None:
 
 
 def _write() -> None:
+    global _was_slow
     while _waiting and _writing.acquire(blocking=False):
+        started = time.monotonic()
         try:
             with contextlib.suppress(BaseException):
                 context, level, text = _waiting.popleft()
                 context.run(_log.log, level, "%s", text)
         finally:
+            _was_slow = time.monotonic() - started > _PATIENCE_SECONDS
             _writing.release()
 
 

@@ -1,3 +1,5 @@
+from concurrent.futures import Future
+
 import pytest
 import torch
 
@@ -70,13 +72,19 @@ def test_an_error_in_the_step_path_stays_inside(monkeypatch, caplog, bare, event
     assert caplog.text.count("internal error") == 1
 
 
-def test_an_error_in_on_finding_stays_inside(monkeypatch, caplog, bare):
-    class Mine(Exception):
-        pass
+class WebhookDown(Exception):
+    def __str__(self):
+        raise ValueError
 
+
+def test_an_error_in_on_finding_stays_inside(monkeypatch, caplog, bare):
     def callback(finding):
-        raise Mine("no channel")
+        # As from a process pool, with no frame of the user's where it is raised.
+        future = Future()
+        future.set_exception(WebhookDown())
+        future.result()
 
     monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
     assert eventful_run(lambda *both: gradwatch.attach(*both, on_finding=callback)) == bare
-    assert "internal error in on_finding (Mine: no channel)" in caplog.text
+    assert "internal error in on_finding (" in caplog.text
+    assert "WebhookDown" in caplog.text

@@ -118,13 +118,14 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     assert watch._agent.status().errors == 0
 
 
-def test_an_exception_from_a_watchdog_thread_reaches_the_loop(monkeypatch, watched):
+@pytest.mark.parametrize("kind", [Timeout, TimeoutError])
+def test_an_exception_from_a_watchdog_thread_reaches_the_loop(monkeypatch, watched, kind):
     monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
     inject = functools.partial(
-        ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Timeout)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident()), ctypes.py_object(kind)
     )
     monkeypatch.setattr(gc, "disable", inject)
-    with pytest.raises(Timeout):
+    with pytest.raises(kind):
         step(*watched[:2])
 
 

@@ -84,9 +84,9 @@ class Agent:
         for callback in list(on_start):
             callback(self)
 
-    def add_model(self, model: nn.Module) -> None:
+    def add_models(self, *models: nn.Module) -> None:
         with self._gate.exclusive(), _without_overrides():
-            self.run.models.add(unwrap_compiled(model))
+            self.run.models.add(list(map(unwrap_compiled, models)))
             self.run.optimizers.note_model_change()
             self.run.sampler.insist(4)
 

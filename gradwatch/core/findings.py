@@ -34,8 +34,11 @@ class Findings:
         wrong = {
             cause: found for cause, found in wrong.items() if not self._settings.ignores(found.kind, found.subject)
         }
-        gone = self._open.pop(scope, set()).difference(wrong)
+        known_causes = self._open.pop(scope, set())
+        gone = known_causes.difference(wrong)
         for cause, finding in wrong.items():
+            if cause in known_causes and (scope, cause) not in self._entries:
+                continue  # it was dropped for lack of room, and is no news
             if (scope, cause) not in self._entries and UNNAMED in gone and (scope, UNNAMED) in self._entries:
                 self._entries[scope, cause] = self._entries.pop((scope, UNNAMED))
                 self._put(scope, cause, finding, named=True)

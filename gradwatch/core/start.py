@@ -26,8 +26,7 @@ def start(model: object, opt: object, settings: Settings) -> Agent:
     wait_for_closing()
     agent = Agent(settings, model_name(models[0]))
     try:
-        for each in models:
-            agent.add_model(each)
+        agent.add_models(*models)
         for optimizer in optimizers:
             agent.add_optimizer(optimizer)
     except BaseException:

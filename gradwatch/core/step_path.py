@@ -113,16 +113,15 @@ class StepPath:
         step.backwards += 1
         self._backwards += 1
         step.earlier_backward_position, step.backward_position = step.backward_position, step.locator.find()
-        graphs = self._graphs
+        graphs, nodes = self._graphs, graph.root_nodes(roots)
+        mark = step.mark = step.mark or graphs.marks.new(graphs.round)
+        mark.freed = not keeps_graph
+        for node in nodes if mark.weight else ():
+            node.metadata.setdefault(graphs.marks.key, mark)
         # Only a walk shows whether this backward uses the batches that have piled up.
         piled_up = step.batch_mark or (graphs.waiting and any(map(_dereference, graphs.waiting)))
-        walks = step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round
-        if walks or not (step.mark and graphs.outputs_lead_to_loss):
-            nodes = graphs.mark_roots(step, roots)
-            if walks and nodes:
-                self.checks.walk(step, nodes, inputs)
-        assert step.mark
-        step.mark.freed = not keeps_graph
+        if nodes and (step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round):
+            self.checks.walk(step, nodes, inputs)
         step.batches, step.batch_mark = 0, None
 
     def backward_failed(self, step: Step, roots: Sequence[Any], error: Exception) -> None:

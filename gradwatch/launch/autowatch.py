@@ -102,7 +102,7 @@ class AutoWatch:
             if self._own.url:
                 # The script has no `watch.url` to print.
                 self._guard.say_once(self._own.url, f"watching {self._own.identity.model}; live at {self._own.url}")
-        self._own.add_model(model)
+        self._own.add_models(model)
 
     def _note(self, agent: Agent) -> None:
         with self._lock:

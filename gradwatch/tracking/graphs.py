@@ -31,8 +31,6 @@ class Graphs:
         self.round = 1
         self.retained = 0
         self.wants_walk = False
-        # In the last walked step each loss had a marked output beneath it, and so needed no mark of its own.
-        self.outputs_lead_to_loss = False
         self.last_walked = Walked()
         self.on_validation_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
         self._reads_saved = reads_saved
@@ -68,12 +66,6 @@ class Graphs:
         if new_validation_batch:
             self.on_validation_batch(step, nodes)
 
-    def mark_roots(self, step: Step, roots: Sequence[Any]) -> list[Node]:
-        nodes, step.mark = graph.root_nodes(roots), step.mark or self.marks.new(self.round)
-        for node in nodes if step.mark.weight else ():
-            node.metadata.setdefault(self.marks.key, step.mark)
-        return nodes
-
     def walk(self, step: Step, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
         """With `parameters`, whose memory is left out, it also sizes what the graph has saved."""
         walk = graph.walk(roots)
@@ -91,8 +83,6 @@ class Graphs:
         for mark in reached:
             mark.used = True
         assert step.mark
-        beneath = (node.metadata.get(self.marks.key) for node in walk.nodes[len(roots) :])
-        self.outputs_lead_to_loss = (self.outputs_lead_to_loss or seen.walks == 1) and step.mark in beneath
         # A tensor from the middle of the model keeps only the nodes beneath it.
         for node, _ in walk.leaf_edges:
             self.marks.put(node, step.mark)

@@ -45,25 +45,35 @@ class Models:
         self._assignments: dict[tuple[int, str], frames.Position | None] = {}
         self._wrapper: tuple[weakref.ref[nn.Module], int] | None = None
 
-    def add(self, model: nn.Module) -> None:
+    def add(self, models: Sequence[nn.Module]) -> None:
         """With several models, each one's names start with its variable, or else its class."""
-        inside = {id(module) for _, module in named_modules(model)}
-        if any(id(module) == id(model) for _, module in self.modules()):
-            return
-        kept = [view for view in self.views if any(id(root) not in inside for _, root in view.roots())]
-        titles = {view: self._titles[view] for view in kept}
+        known = {id(module) for _, module in self.modules()}
+        for model in models:
+            if id(model) in known:
+                continue
+            inside = {id(module) for _, module in named_modules(model)}
+            if model is models[0] or not inside.isdisjoint(known):
+                # It takes the place of its own parts, and of models that have died.
+                self.views = [view for view in self.views if any(id(root) not in inside for _, root in view.roots())]
+                self._titles = {view: self._titles[view] for view in self.views}
+            known |= inside
+            self._add_view(model)
+        self._index()
+        self.generation += 1
+        for model in models:
+            if isinstance(model, DistributedDataParallel):
+                self.note_wrapper(model)
+
+    def _add_view(self, model: nn.Module) -> None:
+        views, titles = self.views, self._titles
         title = base = frames.variable_name(model) or type(model).__name__
         while title in titles.values():
             title = f"{base}_{len(titles) + title.count('_')}" if title == base else f"{title}_"
-        view = ModelView(model, title if kept else "", self._on_module)
-        if len(kept) == 1 and not kept[0].prefix:
-            kept[0].prefix = titles[kept[0]]
-            kept[0].rescan()
-        self._titles, self.views = {**titles, view: title}, [*kept, view]
-        self._index()
-        self.generation += 1
-        if isinstance(model, DistributedDataParallel):
-            self.note_wrapper(model)
+        view = ModelView(model, title if views else "", self._on_module)
+        if len(views) == 1 and not views[0].prefix:
+            views[0].prefix = titles[views[0]]
+            views[0].rescan()
+        titles[view], self.views = title, [*views, view]
 
     def release(self, modules: set[int]) -> None:
         """Gives up the models that have one of these modules, by id."""

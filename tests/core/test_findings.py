@@ -2,7 +2,9 @@ import torch
 from torch import nn
 
 import gradwatch
-from gradwatch.core.findings import MOST_FINDINGS
+from gradwatch import Finding
+from gradwatch.config import Settings
+from gradwatch.core.findings import MOST_FINDINGS, Findings
 
 
 def test_a_new_finding_on_every_step():
@@ -18,3 +20,11 @@ def test_a_new_finding_on_every_step():
         opt.step()
     assert len(found) == MOST_FINDINGS + 20
     assert [each.subject for each in watch.findings] == [each.subject for each in found[20:]]
+
+
+def test_an_open_finding_that_is_dropped_for_room_is_not_told_again():
+    findings = Findings(Settings(), lambda: 1)
+    wrong = {str(n): Finding("hook_leak", "warning", str(n), "message", "fix") for n in range(MOST_FINDINGS + 10)}
+    for _ in range(3):
+        findings.report("scope", wrong)
+    assert (len(findings.all), len(findings.news)) == (MOST_FINDINGS, len(wrong))

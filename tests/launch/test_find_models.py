@@ -9,7 +9,7 @@ from gradwatch.probes.models import model_name
 
 
 class Adopted(list):
-    """The models that a scout chose, in a process where the script itself watches `foreign`."""
+    """The models that a finder chose, in a process where the script itself watches `foreign`."""
 
     def __init__(self):
         self.foreign = []

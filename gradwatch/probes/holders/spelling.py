@@ -54,8 +54,8 @@ class Speller:
 
     def _is_public(self, key: str) -> bool:
         if key not in self._verdicts:
-            # In quotes, as in dict(loss=[]), or as an attribute.
-            written = re.compile(r"""(["']){0}\1|[(,]\s*{0}=|\w\.{0}\b""".format(re.escape(key)))
+            # In quotes, as in dict(loss=[]), or as an attribute; and not in a comment.
+            written = re.compile(r"""(?m)^[^#\n]*?((["']){0}\2|(^|[(,])\s*{0}=|\w\.{0}\b)""".format(re.escape(key)))
             texts = ("".join(frames.source_lines(file)) for file in self._files)
             self._verdicts[key] = key in self._names or any(key in text and written.search(text) for text in texts)
         return self._verdicts[key]

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from gradwatch.probes import frames
 from gradwatch.probes.tensors import shape_of
 from gradwatch.records import Finding, Kind
 from gradwatch.rules.base import Rule, Step, Update
 from gradwatch.tracking.edits import Provenance
-from gradwatch.tracking.optimizers import TrackedOptimizer
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.wording import agree, count, names
 
 KIND = Kind(
@@ -37,6 +39,19 @@ class StaleParameter(Rule):
         tracked, dead = update.tracked, self.run.coverage.dead(update.tracked, update.optimizer)
         if dead is None or not (dead or self._stale):
             return
+        # With one optimizer for each parameter, the first few findings name every parameter that is left out.
+        coverage = self.run.coverage
+        said = len(self._stale) >= FEW_OPTIMIZERS and (coverage.explained or not coverage.uncovered)
+        if tracked in self._stale or not said:
+            self._judge(tracked, dead)
+        for other, (left_out, _) in list(self._stale.items()):
+            taken_over = tracked.number > other.number and all(name in update.parameters for name in left_out)
+            if taken_over or other.reference() is None:
+                del self._stale[other]
+        if len(self._stale) < FEW_OPTIMIZERS or tracked in self._stale:
+            self._publish()
+
+    def _judge(self, tracked: TrackedOptimizer, dead: list[Tensor]) -> None:
         dropped = [tracked.dropped[id(each)] for each in dead if id(each) in tracked.dropped]
         # Of tensors that were dropped before attach(), only the shapes tell.
         shapes = {shape_of(each) for each in dead if each.requires_grad and id(each) not in tracked.dropped}
@@ -53,11 +68,6 @@ class StaleParameter(Rule):
         elif tracked not in self._stale or self._stale[tracked][0] != wanted:
             how = models.provenance(wanted or dropped, frames.site_at(tracked.position))
             self._stale[tracked] = wanted, _finding(tracked.title, dropped, len(dead), wanted, how)
-        for other, (left_out, _) in list(self._stale.items()):
-            taken_over = tracked.number > other.number and all(name in update.parameters for name in left_out)
-            if taken_over or other.reference() is None:
-                del self._stale[other]
-        self._publish()
 
     def repaired(self, step: Step) -> None:
         self._stale = {}

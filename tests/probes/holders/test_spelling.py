@@ -27,6 +27,7 @@ def subject_for(watched, key):
     ids=["token", "word", "id", "tuple", "bytes"],
 )
 def test_a_key_that_is_data_stays_private(watched, make):
+    # A comment is no literal: "alice", team.alice
     assert subject_for(watched, key := make()) in ("kept[...]", "kept")
     assert str(key) not in str(watched[2].findings)
 

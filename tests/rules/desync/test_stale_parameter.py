@@ -117,3 +117,18 @@ def test_one_of_many_optimizers(faulty):
             opt.step()
             opt.zero_grad()
     expect(watch, faulty, "stale_parameter", "30.weight", "model[30].weight =")
+
+
+def test_hundreds_of_stale_optimizers_give_a_few_findings():
+    model, told = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(300))), []
+    opts = [torch.optim.SGD(layer.parameters(), lr=0.01) for layer in model]
+    watch = gradwatch.attach(model, opts, on_finding=told.append)
+    for layer in model:
+        layer.weight = nn.Parameter(torch.eye(2))
+    for _ in range(6):
+        model(torch.ones(1, 2)).sum().backward()
+        for opt in opts:
+            opt.step()
+    assert {finding.kind for finding in watch.findings} == {"stale_parameter"}
+    assert len(told) == 8
+    assert "and 294 more are not training" in told[0].message
