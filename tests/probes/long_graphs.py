@@ -135,6 +135,11 @@ def free_under_signals(seed):
         fired.append(None)
         raise TimeoutError
 
+    def wait_for_alarm():
+        # In a function, since Python 3.13.0 lets an exception at a loop's jump escape the `try` around it.
+        while len(fired) == caught:
+            pass
+
     _trainer, held, signs = watched_graphs(seed)
     fired, caught = [], 0
     signal.signal(signal.SIGALRM, on_alarm)
@@ -143,8 +148,7 @@ def free_under_signals(seed):
             # It goes off within any long release.
             signal.setitimer(signal.ITIMER_REAL, 0.0003)
             held.pop()
-            while len(fired) == caught:
-                pass
+            wait_for_alarm()
         except TimeoutError:
             caught += 1
         assert len(fired) == caught, "a signal handler's exception was lost"

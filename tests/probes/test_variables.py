@@ -46,7 +46,13 @@ def test_every_kind_of_variable_is_read():
     uses = next(generator)
     expected = {"argument": 1, "shared_argument": 2, "rest": (3,), "named": {"key": 4}, "cell": "cell", "free": "free"}
     assert variables(generator.gi_frame) == {**expected, "uses": uses}
-    frame = generator.gi_frame
-    generator.close()
+
+
+def test_a_frame_that_has_ended():
+    def function(argument):
+        return sys._getframe()
+
+    frame = function(1)
+    assert variables(frame) == {"argument": 1}
     frame.clear()
     assert variables(frame) == {}
