@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, Literal
 
 from torch.optim import Optimizer
@@ -81,7 +81,7 @@ class Checks:
 
     def sample(self, step: Step) -> dict[str, Any]:
         """Closes the step for the rules, and returns the sampled fields of its record."""
-        run, started, searching = self._run, perf_counter(), self._run.search.seconds
+        run, started, searching = self._run, thread_time(), self._run.search.seconds
         self._unhook()
         self.step_closed(step)
         host = run.memory.read_host()
@@ -90,8 +90,8 @@ class Checks:
             self.rules.send(Rule.holders_measured, step, piles)
         tensors, sizes = self._guarded("retained", run.kept_alive) or (0, Counter[str]())
         uses = self._guarded("breakdown", run.memory.after_step, host, sizes)
-        # Searches have an allowance of their own.
-        step.sampling_seconds += perf_counter() - started - (run.search.seconds - searching)
+        # Searches have an allowance of their own, which is in CPU time.
+        step.sampling_seconds += thread_time() - started - (run.search.seconds - searching)
         knows_retained = run.sees_graphs and (graph.READS_SAVED or run.graphs.retained <= HEALTHY_GRAPHS)
         walked = step.walked if step.sampled else None
         return {

@@ -15,6 +15,7 @@ import gradwatch
 from gradwatch.core.dispatch import Dispatcher
 from gradwatch.probes import dynamo
 from gradwatch.records import ShapeChange
+from gradwatch.tracking.search import Searcher
 from tests.kit import loss_of, mlp, operators_run, replace_units, slice_units, step, train
 from tests.support import needs_saved_tensors
 
@@ -308,8 +309,10 @@ def optimizers_found_as_they_step(size):
     "build",
     [layer_by_layer, one_activation_for_all_layers, optimizer_for_each_parameter, optimizers_found_as_they_step],
 )
-def test_work_is_linear(build, sample_every):
+def test_work_is_linear(monkeypatch, build, sample_every):
     """A look at the model is one call, however large the model, so those are counted apart."""
+    # How far a search gets depends on the clock.
+    monkeypatch.setattr(Searcher, "affordable", lambda _: False)
 
     def measure(size):
         model, opts, work = build(size)
