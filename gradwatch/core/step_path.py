@@ -112,16 +112,17 @@ class StepPath:
         step.trailing, self._in_backward = False, step
         step.backwards += 1
         self._backwards += 1
-        step.earlier_backward_position, step.backward_position = step.backward_position, step.locator.find()
-        graphs, nodes = self._graphs, graph.root_nodes(roots)
-        mark = step.mark = step.mark or graphs.marks.new(graphs.round)
-        mark.freed = not keeps_graph
-        for node in nodes if mark.weight else ():
-            node.metadata.setdefault(graphs.marks.key, mark)
+        graphs, position = self._graphs, step.locator.find()
+        step.earlier_backward_position, step.backward_position = step.backward_position, position
         # Only a walk shows whether this backward uses the batches that have piled up.
         piled_up = step.batch_mark or (graphs.waiting and any(map(_dereference, graphs.waiting)))
-        if nodes and (step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round):
-            self.checks.walk(step, nodes, inputs)
+        walks = step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round
+        if walks or not step.batches or not position or position != graphs.backward_through_outputs:
+            nodes = graphs.mark_roots(step, roots)
+            if walks and nodes:
+                self.checks.walk(step, nodes, inputs)
+        if step.mark:
+            step.mark.freed = not keeps_graph
         step.batches, step.batch_mark = 0, None
 
     def backward_failed(self, step: Step, roots: Sequence[Any], error: Exception) -> None:

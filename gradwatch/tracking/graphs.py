@@ -31,6 +31,8 @@ class Graphs:
         self.round = 1
         self.retained = 0
         self.wants_walk = False
+        # The line of a backward that was seen to go through marked outputs. After a forward, its loss needs no mark.
+        self.backward_through_outputs: object = None
         self.last_walked = Walked()
         self.on_validation_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
         self._reads_saved = reads_saved
@@ -66,6 +68,12 @@ class Graphs:
         if new_validation_batch:
             self.on_validation_batch(step, nodes)
 
+    def mark_roots(self, step: Step, roots: Sequence[Any]) -> list[Node]:
+        nodes, step.mark = graph.root_nodes(roots), step.mark or self.marks.new(self.round)
+        for node in nodes if step.mark.weight else ():
+            node.metadata.setdefault(self.marks.key, step.mark)
+        return nodes
+
     def walk(self, step: Step, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
         """With `parameters`, whose memory is left out, it also sizes what the graph has saved."""
         walk = graph.walk(roots)
@@ -83,6 +91,9 @@ class Graphs:
         for mark in reached:
             mark.used = True
         assert step.mark
+        if seen.walks == 1:
+            beneath = (node.metadata.get(self.marks.key) for node in walk.nodes[len(roots) :])
+            self.backward_through_outputs = step.backward_position if step.mark in beneath else None
         # A tensor from the middle of the model keeps only the nodes beneath it.
         for node, _ in walk.leaf_edges:
             self.marks.put(node, step.mark)

@@ -204,8 +204,7 @@ def assert_few(calls):
     # Before torch 2.7 it takes a wrapper to keep Dynamo out of an event.
     wrappers = 0 if dynamo._HAS_STRATEGIES else calls["uncompiled"]
     assert calls["handle"] >= 3
-    # One step in 16 makes a fuse, and one in 1,000 a second.
-    assert calls.total() - wrappers - (calls["fuse"] > 1) <= 35, calls
+    assert calls.total() - wrappers <= 35, calls
 
 
 @pytest.mark.parametrize("micro_batches", [1, 4])

@@ -437,17 +437,22 @@ def test_a_loss_that_no_output_leads_to(faulty):
     expect(watch, faulty, "graph_leak", "total", "total +=")
 
 
-def test_a_second_loss_that_comes_only_between_samples(faulty):
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_a_second_loss_that_comes_only_between_samples(faulty, comes_first):
     model = mlp()
     opt = torch.optim.SGD(model.parameters(), lr=0.01)
     watch = gradwatch.attach(model, opt, sample_every=64)
     penalties = []
     for index in range(200):
-        loss_of(model).backward()
+        loss = loss_of(model)
+        if not comes_first:
+            loss.backward()
         if index > 8 and index % 4 == 1:
             penalty = model.head.weight.square().sum()
             penalty.backward()
             penalties.append(penalty if faulty else penalty.item())
+        if comes_first:
+            loss.backward()
         opt.step()
     assert watch.latest.retained_graphs == (48 if faulty else 1)
     expect(watch, faulty, "graph_leak", "penalties", "penalties.append")
