@@ -7,10 +7,12 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
+import gradwatch
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.sinks import listener, scrapers
 from gradwatch.sinks.server import Endpoint
+from tests.kit import mlp
 from tests.sinks.parts import AS_PROMETHEUS, Watched, connect, exchange, finding, get, reserve, scrape, values
 from tests.support import wait_for
 
@@ -50,11 +52,11 @@ def test_port_off_serves_nothing(serve):
     assert serve(port=None).url is None
 
 
-def test_the_port_is_the_base_plus_the_local_rank(serve, monkeypatch):
+def test_the_port_is_the_base_plus_the_local_rank(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     with reserve() as holder:
         port = holder.getsockname()[1]
-        assert serve(port=port - 3).url == f"http://127.0.0.1:{port}"
+        assert gradwatch.attach(mlp(), port=port - 3).url == f"http://127.0.0.1:{port}"
 
 
 def test_a_taken_port_gives_way_to_a_free_one_and_says_so(serve, caplog):
@@ -65,9 +67,9 @@ def test_a_taken_port_gives_way_to_a_free_one_and_says_so(serve, caplog):
     assert caplog.messages == [f"gradwatch: port {port} is taken; serving on port {url.rpartition(':')[2]} instead"]
 
 
-def test_a_port_past_the_last_gives_way_too(serve, caplog, monkeypatch):
+def test_a_port_past_the_last_gives_way_too(caplog, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert steps(serve(port=65535).url) == [7]
+    assert steps(gradwatch.attach(mlp(), port=65535).url) == [0]
     assert "port 65536 is past 65535" in caplog.text
 
 

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from tests.sinks.parts import AWKWARD, address, connect, exchange, job, samples, scrape, values
+from tests.sinks.parts import AWKWARD_LABEL, address, connect, exchange, job, samples, scrape, values
 from tests.support import program
 
 
@@ -38,9 +38,9 @@ def test_training_ends_with_the_same_bits_whatever_the_network_does(capfd):
         assert any(0 < steps < 48 for scraper in scrapers for steps in scraper.result())
 
         text = scrape(url)
-        assert values(text, "gradwatch_steps_total", run=AWKWARD) == [48]
+        assert values(text, "gradwatch_steps_total", run=AWKWARD_LABEL) == [48]
         assert values(text, "gradwatch_errors_total") == [0]
-        assert any(AWKWARD in sample.labels.get("subject", "") for sample in samples(text))
+        assert any(AWKWARD_LABEL in sample.labels.get("subject", "") for sample in samples(text))
         subprocess.run([program("promtool"), "check", "metrics"], input=text, check=True)
         print(file=trainer.stdin, flush=True)
         assert trainer.wait(60) == 0
