@@ -91,7 +91,7 @@ class Graphs:
         for mark in reached:
             mark.used = True
         assert step.mark
-        if seen.walks == 1:
+        if seen.walks == 1 and step.mark.weight:
             beneath = (node.metadata.get(self.marks.key) for node in walk.nodes[len(roots) :])
             self.backward_through_outputs = step.backward_position if step.mark in beneath else None
         # A tensor from the middle of the model keeps only the nodes beneath it.
