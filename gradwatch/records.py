@@ -122,7 +122,7 @@ class ShapeChange:
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """The CUDA allocator's statistics for one device."""
+    """The allocator's statistics for one device of an accelerator."""
 
     device: str
     allocated_bytes: int
@@ -238,6 +238,8 @@ class Repair:
     state_reset: tuple[str, ...] = ()
     gradients_dropped: tuple[str, ...] = ()
     graphs_released: tuple[str, ...] = ()
+    # To the device that the parameter is on now.
+    state_moved: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

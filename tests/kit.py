@@ -1,11 +1,15 @@
 """A small network, its training step, and ways to read findings."""
 
+import contextlib
+import os
 import sys
 from collections import Counter, OrderedDict
 
 import pytest
 import torch
 from torch import nn
+
+import gradwatch
 
 MIB = 2**20
 
@@ -97,3 +101,19 @@ def operators_run(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
     return Counter(event.name for event in profile.events() if event.name.startswith("aten::"))
+
+
+@contextlib.contextmanager
+def counting_calls():
+    """Of Python functions in gradwatch, by name."""
+    calls, package = Counter(), os.path.dirname(gradwatch.__file__)
+
+    def count(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            calls[frame.f_code.co_name] += 1
+
+    sys.setprofile(count)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)

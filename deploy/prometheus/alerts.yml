@@ -31,7 +31,10 @@ groups:
         expr: |
           (
             label_replace(
-              max by (run, rank) (sum without (device) (gradwatch_cuda_allocated_bytes)), "memory", "GPU", "", ""
+              max by (run, rank) (
+                sum without (device) (gradwatch_device_allocated_bytes or gradwatch_cuda_allocated_bytes)
+              ),
+              "memory", "GPU", "", ""
             )
             or label_replace(max by (run, rank) (gradwatch_host_used_bytes), "memory", "host", "", "")
           )

@@ -7,17 +7,21 @@ from itertools import chain
 from time import perf_counter, thread_time
 from typing import Any, Literal
 
+import torch
 from torch.optim import Optimizer
 
 from gradwatch.core.dispatch import Dispatcher
 from gradwatch.probes import graph, temporary_hooks
 from gradwatch.probes.tensors import Node, collector_paused
-from gradwatch.records import StepRecord
+from gradwatch.probes.values import why_unreadable
+from gradwatch.records import HostMemory
 from gradwatch.rules.base import Backward, Failure, Report, Rule, Run, Step, Update
 from gradwatch.tracking.graphs import HEALTHY_GRAPHS
+from gradwatch.tracking.growth import Moment
 from gradwatch.tracking.optimizers import TrackedOptimizer
 
 _WALKS_PER_STEP = 4
+_LONGEST_BATCH_GAP = 64
 
 
 class Checks:
@@ -29,9 +33,17 @@ class Checks:
 
     def step_opened(self, step: Step, changed: bool, mean_step_seconds: float) -> None:
         run = self._run
+        if step.sampled:
+            self._guarded("devices", self._look_at_devices, step)
         if step.sampled and not run.models.sharded:
             self._guarded("sparsity", run.sparsity.read_if_due, step.number, changed, mean_step_seconds)
         self.rules.send_to(None if step.sampled else run.wakes.due(run.graphs.round), Rule.step_opened, step, changed)
+
+    def between_batches(self, step: Step) -> None:
+        """Validation closes no step, and can fill a device all the same."""
+        step.next_batch_read = step.batches_begun + min(1 + step.batches_begun // 8, _LONGEST_BATCH_GAP)
+        if self._run.holders.has_risen(self._run.memory.read_devices()[0]):
+            self._measure_holders(step, Moment(step.number, step.earlier_batches + step.batches_begun), None)
 
     def walk(self, step: Step, roots: list[Node], inputs: Sequence[Any] | None) -> None:
         if step.walked and step.walked.walks >= _WALKS_PER_STEP:
@@ -85,9 +97,7 @@ class Checks:
         self._unhook()
         self.step_closed(step)
         host = run.memory.read_host()
-        piles = self._guarded("holders", run.holders.observe, step.number, host, run.memory.devices)
-        if piles is not None:
-            self.rules.send(Rule.holders_measured, step, piles)
+        self._measure_holders(step, Moment(step.number), host)
         tensors, sizes = self._guarded("retained", run.kept_alive) or (0, Counter[str]())
         uses = self._guarded("breakdown", run.memory.after_step, host, sizes)
         # Searches have an allowance of their own, which is in CPU time.
@@ -107,10 +117,6 @@ class Checks:
             "memory": uses or (),
         }
 
-    def follow_memory(self, step: Step, record: StepRecord) -> None:
-        if self._guarded("memory", self._run.memory.follow, record):
-            self.rules.send(Rule.memory_changed, step)
-
     def failed(
         self,
         step: Step,
@@ -118,16 +124,33 @@ class Checks:
         error: Exception,
         after_change: bool,
         roots: Sequence[Node] = (),
+        original: Exception | None = None,
     ) -> None:
         backward = Backward(graph.walk(roots), self._run.models.parameters()) if phase == "backward" else None
         step.expects_error = False
-        for finding in chain(*self.rules.send(Rule.failed, step, Failure(phase, error, backward, after_change))):
+        failure = Failure(phase, original or error, backward, after_change)
+        for finding in chain(*self.rules.send(Rule.failed, step, failure)):
             if hasattr(error, "add_note"):  # Python 3.11
                 error.add_note(str(replace(finding, step=step.number)))
 
     def close(self, step: Step, error: BaseException | None) -> None:
         self._unhook()
         self.rules.send(Rule.closed, step, error)
+
+    def _look_at_devices(self, step: Step) -> None:
+        memory, devices = self._run.memory, self._run.models.devices()
+        memory.find_accelerator({device.type for device in devices})
+        if memory.allocator and step.number == 1:
+            memory.read_devices()  # a post-mortem of the first step needs to know what was there before it
+        if reason := why_unreadable([*devices, *map(torch.device, memory.device_outlooks)]):
+            self._run.guard.off("values", f"{reason}, so the checks that compare weights or gradients wait")
+        else:
+            self._run.guard.up("values")
+
+    def _measure_holders(self, step: Step, at: Moment, host: HostMemory | None) -> None:
+        piles = self._guarded("holders", self._run.holders.observe, at, host, self._run.memory.devices)
+        if piles is not None:
+            self.rules.send(Rule.holders_measured, step, piles)
 
     def _audit(self, step: Step, update: Update) -> None:
         run = self._run

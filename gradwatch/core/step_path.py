@@ -18,8 +18,9 @@ from gradwatch.core.checks import Checks
 from gradwatch.core.gate import Gate
 from gradwatch.core.history import History
 from gradwatch.interrupts import pass_on
-from gradwatch.probes import frames, graph, hooks, private
-from gradwatch.probes.tensors import read_shape
+from gradwatch.probes import frames, graph, node_ages
+from gradwatch.probes.tensors import read_device, read_grad, read_shape
+from gradwatch.probes.watchers import Stepped
 from gradwatch.records import ShapeChange
 from gradwatch.rules.base import Report, Rule
 from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
@@ -36,29 +37,26 @@ _BACKWARDS_WITHOUT_STEP = 1024
 _SHARE_CALLED = 1 / 4
 _FEW_MODULES = 64
 _MOST_CHANGES = 4096
+_TRAINING_BATCHES_UNREAD = 32
 
 _dereference = weakref.ref.__call__
 
 
 class StepPath:
-    """Its events are those of `hooks.Watcher`. `on_news` follows one that changed a finding or saw the models go."""
+    """Its events are those of `Watcher`. `on_news` follows one that changed a finding or saw the models go."""
 
     def __init__(self, run: Run, history: History, report: Report, on_news: Callable[[], None]) -> None:
         self.saw_forward = False
-        self.stepped_in_backward: TrackedOptimizer | None = None
         self.checks = Checks(run, report, lambda error: self.gate.handle(self.update_failed, error))
         self.after_forward = run.graphs.after_forward
         run.graphs.on_validation_batch = lambda step, nodes: self.checks.rules.send(Rule.validation_batch, step, nodes)
         self._run, self._history = run, history
         self._models, self._optimizers, self._graphs = run.models, run.optimizers, run.graphs
-        self._sampler, self._wakes = run.sampler, run.wakes
+        self._sampler, self._wakes, self._memory = run.sampler, run.wakes, run.memory
         self._cpu_at_start = process_time()
-        self._node_counter: Callable[[], int | None] = (
-            private.find("_C._autograd._get_sequence_nr") if run.guard.probes["node_count"] else lambda: None
-        )
+        self._node_counter = node_ages.node_counter if run.guard.probes["node_count"] else lambda: None
         self._changes: list[ShapeChange] = []
         self._backwards = 0
-        self._in_backward: Step | None = None
         self._clock = Clock()
         self.gate = Gate(run.guard, lambda: Step(self._clock, self._node_counter()), on_news)
         self.handle = self.gate.handle
@@ -85,6 +83,12 @@ class StepPath:
             size, enough = models.sizes.get(key, 0), (len(models.sizes) - _FEW_MODULES) * _SHARE_CALLED
             step.modules_called += size
             step.first_called = step.first_called or key
+            if self._memory.allocator and key == step.first_called:
+                step.batches_begun += 1
+                # A recurrent cell is called this way too, in every step, and a read costs as much as a kernel's launch.
+                trains = module.training and torch.is_grad_enabled()
+                if step.batches_begun >= max(step.next_batch_read, _TRAINING_BATCHES_UNREAD * trains):
+                    self.checks.between_batches(step)
             if (step.modules_called if key == step.first_called else size) >= enough:
                 step.modules_called = 0
                 if not models.unchanged() and self.rescan(step):
@@ -96,8 +100,11 @@ class StepPath:
         if step.sampled and (wrapper := DistributedDataParallel._active_ddp_module) is not None:
             models.note_wrapper(wrapper)
 
-    def forward_failed(self, step: Step, error: Exception) -> None:
-        self.checks.failed(step, "forward", error, self.poll(step))
+    def after_replicas(self, step: Step, outputs: Sequence[Any], nodes_built: int) -> None:
+        step.nodes.add_replicas(outputs, nodes_built)
+
+    def forward_failed(self, step: Step, error: Exception, original: Exception) -> None:
+        self.checks.failed(step, "forward", error, self.poll(step), original=original)
 
     def before_backward(
         self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None
@@ -109,7 +116,7 @@ class StepPath:
         while step.views:
             step.views.pop().trainer = step.thread
         step.stepped.clear()
-        step.trailing, self._in_backward = False, step
+        step.trailing = False
         step.backwards += 1
         self._backwards += 1
         graphs, position = self._graphs, step.locator.find()
@@ -126,42 +133,27 @@ class StepPath:
         step.batches, step.batch_mark = 0, None
 
     def backward_failed(self, step: Step, roots: Sequence[Any], error: Exception) -> None:
-        self.stepped_in_backward = None
         self.checks.failed(step, "backward", error, self.poll(step), graph.root_nodes(roots))
 
-    def after_backward(self, step: Step) -> None:
-        """Only where optimizers stepped inside it."""
-        if step is self._in_backward and (tracked := self.stepped_in_backward):
-            self.stepped_in_backward = None
-            if step.sampled and (optimizer := tracked.reference()) is not None:
-                self.checks.before_update(step, tracked, optimizer, has_closure=True)
+    def backward_made_graph(self, step: Step, gradients: Sequence[Any]) -> None:
+        """Without `gradients`, it has put them on the parameters."""
+        parameters = () if gradients else self._models.parameters().values()
+        step.nodes.add_gradients(gradients or [read_grad(each) for each in parameters if each.is_leaf])
+
+    def backward_updated(self, step: Step, stepped: Stepped) -> None:
+        last = None
+        for optimizer, position in stepped:
+            if (tracked := self._admit(step, optimizer)) is not None:
+                tracked.position, tracked.last_step, last = position, step.number, (tracked, optimizer)
+        if last:
+            if step.sampled:
+                self.checks.before_update(step, *last, has_closure=True)
             self._close(step, self._node_counter())
 
     def before_update(self, step: Step, optimizer: Optimizer, has_closure: bool) -> None:
-        optimizers, number = self._optimizers, self._clock.step
-        tracked = optimizers.by_id.get(id(optimizer))
-        if tracked is None or tracked.reference() is not optimizer:
-            tracked = optimizers.join(optimizer, number)
-        # Its state is replaced when a checkpoint is loaded. Only a resize can break this step, so after a lone
-        # forward the optimizer's shapes stand in for a second look at the model.
-        layout: list[object] = [id(optimizer.state)]
-        try:
-            for group in optimizer.param_groups:
-                layout += map(read_shape, group["params"]) if tracked.owned else [len(group["params"])]
-        except RuntimeError as error:  # a nested tensor has no shape
-            pass_on(error)
-        if changed := layout != tracked.layout:
-            tracked.layout = layout
-            optimizers.refresh(tracked, optimizer)
-        if not tracked.owned and self._is_foreign(step):
-            if (changed or step.sampled) and (step.open or step.trailing):
-                self.checks.foreign_update(step, tracked, optimizer)
+        if (tracked := self._admit(step, optimizer)) is None:
             return
-        tracked.position, tracked.backwards = tracked.locator.find(), self._backwards
-        tracked.in_backward = hooks.graph_task() != -1
-        if tracked.in_backward:  # perhaps on one of autograd's threads
-            self.stepped_in_backward, tracked.last_step = tracked, number
-            return
+        tracked.position, changed, number = tracked.locator.find(), tracked.changed, self._clock.step
         if has_closure or (step.stepped and step.stepped.get(tracked, 0) >= _CALLS_PER_BACKWARD):
             step.trailing = False
         if not step.open and not step.trailing:
@@ -184,13 +176,13 @@ class StepPath:
 
     def after_update(self, step: Step, optimizer: Optimizer) -> None:
         tracked = self._optimizers.by_id.get(id(optimizer))
-        if tracked is None or tracked.in_backward or (not tracked.owned and self._is_foreign(step)):
+        if tracked is None or (not tracked.owned and self._is_foreign(step)):
             return
         if step.awaits_closure is tracked:
             step.awaits_closure = None
             self.checks.after_closure(step, tracked, optimizer)
         step.stepped[tracked] = step.stepped.get(tracked, 0) + 1
-        tracked.sequence = self._node_counter()
+        tracked.sequence, tracked.thread = self._node_counter(), step.thread
         if step.open:
             self._close(step, tracked.sequence)
             step.trailing = step.backwards > 0
@@ -218,6 +210,32 @@ class StepPath:
                 self._sampler.insist()
         return bool(news)
 
+    def _admit(self, step: Step, optimizer: Optimizer) -> TrackedOptimizer | None:
+        """None for an optimizer that has nothing to do with the models."""
+        optimizers = self._optimizers
+        tracked = optimizers.by_id.get(id(optimizer))
+        if tracked is None or tracked.reference() is not optimizer:
+            tracked = optimizers.join(optimizer, step.number)
+        # Its state is replaced when a checkpoint is loaded. Only a resize or a move can break this step, so after a
+        # lone forward the optimizer's shapes stand in for a second look at the model.
+        layout: list[object] = [id(optimizer.state)]
+        try:
+            for group in optimizer.param_groups:
+                layout += map(read_device, group["params"][:1])
+                layout += map(read_shape, group["params"]) if tracked.owned else [len(group["params"])]
+        except RuntimeError as error:  # a nested tensor has no shape
+            pass_on(error)
+        tracked.changed = layout != tracked.layout
+        if tracked.changed:
+            tracked.layout = layout
+            optimizers.refresh(tracked, optimizer)
+        if not tracked.owned and self._is_foreign(step):
+            if (tracked.changed or step.sampled) and (step.open or step.trailing):
+                self.checks.foreign_update(step, tracked, optimizer)
+            return None
+        tracked.backwards = self._backwards
+        return tracked
+
     def _is_foreign(self, step: Step) -> bool:
         """An optimizer with none of the model's parameters counts only where it is the sole one, as with masters."""
         return self._optimizers.any_owned or not (step.views or step.mark or step.trailing)
@@ -233,8 +251,9 @@ class StepPath:
     def _open(self, step: Step, called: int = 0) -> None:
         """`called` is the id of the module, if a forward opens the step."""
         sampler, round_ = self._sampler, self._graphs.round
-        step.open, step.walked, step.backwards = True, None, 0
-        step.first_called, step.modules_called = called, 0
+        step.open, step.opened_at, step.walked, step.backwards = True, self._clock.step, None, 0
+        step.first_called, step.earlier_batches = called, step.earlier_batches + step.batches_begun
+        step.modules_called = step.batches_begun = step.next_batch_read = 0
         if step.sampling_seconds:
             if step.sampled and self.steps:
                 sampler.spent(step.sampling_seconds, self.steps, self._mean_step_seconds())
@@ -253,28 +272,34 @@ class StepPath:
         step.open, step.backwards = False, 0
 
     def _close(self, step: Step, sequence: int | None) -> None:
-        run, graphs, wakes = self._run, self._graphs, self._wakes
+        run, graphs, wakes, memory = self._run, self._graphs, self._wakes, self._memory
         number, now = self._clock.step, perf_counter()
         step.open = False
         if step.sampled and run.unmarked_graphs.is_due(self.steps):
-            run.guard.run("unmarked graphs", run.unmarked_graphs.look, step, self._history.recent())
+            run.guard.run("unmarked graphs", run.unmarked_graphs.look, step)
         graphs.close_round(step)
         more: dict[str, Any] = {}
         if self._changes:
             more["shape_changes"], self._changes = tuple(self._changes), []
-        if torch.cuda.is_initialized():
-            more["devices"], more["pinned_bytes"] = run.memory.read_devices()
-        if step.sampled or run.holders.next_look == number:
+        risen = False
+        if memory.allocator or torch.cuda.is_initialized():
+            more["devices"], more["pinned_bytes"] = memory.read_devices()
+            risen = run.holders.has_risen(memory.devices)
+        if step.sampled or risen or run.holders.next_look == number:
             more |= (samples := self.checks.sample(step))
             self._history.note_samples(samples)
         elif graphs.round > wakes.round or not wakes.few_graphs < graphs.retained < wakes.many_graphs:
             self.checks.step_closed(step)
-        built = None if sequence is None or step.sequence is None else sequence - step.sequence
+        nodes, built = step.nodes, None
+        if sequence is not None:
+            built = None if nodes.elsewhere is None else sequence - nodes.starts[-1] + nodes.elsewhere
+            nodes.starts.append(sequence)
         retained = graphs.retained if run.sees_graphs else None
-        self._history.add((number, time(), now - (step.started or now), built, retained, more or None))
-        step.started, step.sequence = now, sequence
+        self._history.add((number, closed_at := time(), now - (step.started or now), built, retained, more or None))
+        step.started, nodes.elsewhere = now, 0
         try:
-            if more and (record := self._history.latest):
-                self.checks.follow_memory(step, record)
+            news = run.guard.run("memory", memory.follow, number, closed_at, more.get("host")) if more else None
+            if news:
+                self.checks.rules.send(Rule.memory_changed, step)
         finally:
             self._clock.step = number + 1

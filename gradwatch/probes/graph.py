@@ -84,11 +84,6 @@ def leaf_of(node: Node) -> Tensor | None:
     return node.variable if type(node) is ACCUMULATE_GRAD else None
 
 
-def made_before(node: Node, sequence: int) -> bool:
-    """By autograd's node counter. AccumulateGrad has the greatest number there is."""
-    return hasattr(node, "_sequence_nr") and bool(node._sequence_nr() < sequence)
-
-
 def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
     """A node's SavedTensor handles by name. Reading these, unlike `_saved_*`, never recomputes a checkpoint."""
     kind = type(node)

@@ -12,8 +12,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import CodeType, MethodType
-from typing import TYPE_CHECKING, Any, Protocol
+from types import CodeType, FrameType, MethodType
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,70 +21,23 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from gradwatch.probes import global_hooks, private
+from gradwatch.probes import frames, global_hooks, private, replicas, running_backwards
 from gradwatch.probes.dynamo import opaque, restore_frame, shell, skipping, wrapper
 from gradwatch.probes.global_hooks import STEP_WRAPPER
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeVarTuple, Unpack
-
-    Details = TypeVarTuple("Details")
+from gradwatch.probes.running_backwards import unlabelled
+from gradwatch.probes.watchers import Stepped, Watcher, members, thread
 
 _SLOT = "_compiled_call_impl"
 
-
-class Handle(Protocol):
-    def __call__(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None: ...
-
-
-class Watcher(Protocol):
-    """Each event goes through `handle`, on the thread that caused it, which puts that thread's step first."""
-
-    @property
-    def stepped_in_backward(self) -> object: ...
-
-    @property
-    def after_forward(self) -> Callable[[Any, nn.Module, Any], None]: ...
-
-    @property
-    def handle(self) -> Handle: ...
-
-    def expects_backward(self) -> bool: ...
-
-    def registered(self, step: Any, module: nn.Module, key: str) -> None: ...
-
-    def before_forward(self, step: Any, module: nn.Module) -> None: ...
-
-    def forward_failed(self, step: Any, error: Exception) -> None: ...
-
-    def before_backward(self, step: Any, roots: Any, keeps_graph: bool, inputs: Any) -> None: ...
-
-    def backward_failed(self, step: Any, roots: Any, error: Exception) -> None: ...
-
-    def after_backward(self, step: Any) -> None: ...
-
-    def before_update(self, step: Any, optimizer: Optimizer, has_closure: bool) -> None: ...
-
-    def after_update(self, step: Any, optimizer: Optimizer) -> None: ...
-
-
-class _Thread(threading.local):
-    in_forward = False
-    in_unwatched_call = False
-    # The id of the frame that runs the outermost optimizer step. It goes stale when that step raises.
-    step_frame = 0
-
-
-_thread = _Thread()
 _lock = threading.RLock()
 _watchers: tuple[Watcher, ...] = ()
-_members: dict[int, tuple[Watcher, weakref.ref[nn.Module]]] = {}
 _finder: Callable[[nn.Module | Optimizer], None] | None = None
 _undo: list[Callable[[], object]] = []
 _handles: list[RemovableHandle] = []
 _postponed = False
+_hook_locator = frames.Locator()
 # -1 outside a backward.
-graph_task = private.find("_C._current_graph_task_id", lambda: -1)
+_graph_task = private.find("_C._current_graph_task_id", lambda: -1)
 _in_functorch = private.find("_C._are_functorch_transforms_active")
 _jit_trace = private.find("_C._get_tracing_state")
 # The flag became a function in torch 2.14.
@@ -106,20 +59,20 @@ def remove(watcher: Watcher) -> None:
     global _watchers
     with _lock:
         _watchers = tuple(other for other in _watchers if other is not watcher)
-        for key, (owner, _) in list(_members.items()):
+        for key, (owner, _) in list(members.items()):
             if owner is watcher:
-                _members.pop(key, None)
+                members.pop(key, None)
         _update_patches()
 
 
 def cover(watcher: Watcher, module: nn.Module) -> None:
     """Calls of this module go to this watcher, for as long as both last."""
     key = id(module)
-    _members[key] = (watcher, weakref.ref(module, functools.partial(_members.pop, key)))
+    members[key] = (watcher, weakref.ref(module, functools.partial(members.pop, key)))
 
 
 def watcher_of(module: nn.Module) -> Watcher | None:
-    entry = _members.get(id(module))
+    entry = members.get(id(module))
     return entry[0] if entry else None
 
 
@@ -133,11 +86,11 @@ def set_finder(finder: Callable[[nn.Module | Optimizer], None] | None) -> None:
 
 def _get_call(module: nn.Module) -> Any:
     # Runs on every module call in the process. Module.__getattr__ would mask an AttributeError from here.
-    if is_dynamo_compiling() or _thread.in_forward:
+    if is_dynamo_compiling() or thread.in_forward:
         return module.__dict__.get(_SLOT)
     attributes = module.__dict__
     # Only Module.__call__ gets the wrapper: Dynamo's guards, scripting and getattr see the real value.
-    if (id(module) in _members or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
+    if (id(module) in members or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
         return MethodType(_forward, module)
     return attributes.get(_SLOT)
 
@@ -160,29 +113,30 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if call is None:
         call = module._call_impl
     # Only a real call counts: not one that is being traced, transformed or recomputed for a checkpoint.
-    if not (is_compiling() or graph_task() != -1 or _in_functorch() or _jit_trace() or _fx_trace()):
+    if not (is_compiling() or _graph_task() != -1 or _in_functorch() or _jit_trace() or _fx_trace()):
         if "dynamo_ctx" in attributes:  # the wrapper that torch.compile(model) returns
             module = attributes["_modules"].get("_orig_mod", module)
-        if _finder and id(module) not in _members and not _thread.in_unwatched_call:
+        if _finder and id(module) not in members and not thread.in_unwatched_call:
             _show_finder(module)
-        entry = _members.get(id(module))
+        entry = members.get(id(module))
     if entry is None:
-        outer = _thread.in_unwatched_call
+        outer = thread.in_unwatched_call
         try:
-            _thread.in_unwatched_call = True
+            thread.in_unwatched_call = True
             return call(*args, **kwargs)
         finally:
-            _thread.in_unwatched_call = outer
+            thread.in_unwatched_call = outer
     watcher = entry[0]
     watcher.handle(watcher.before_forward, module)
     try:
-        _thread.in_forward = True
+        thread.in_forward = True
         output = call(*args, **kwargs)
     except Exception as error:
-        watcher.handle(watcher.forward_failed, error)
+        if not thread.failure_told:
+            watcher.handle(watcher.forward_failed, error, error)
         raise
     finally:
-        _thread.in_forward = False
+        thread.in_forward = thread.failure_told = False
     watcher.handle(watcher.after_forward, module, output)
     return output
 
@@ -197,7 +151,7 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
     @wrapper
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         # A nested backward belongs to a reentrant checkpoint, inside one that has been seen.
-        if is_compiling() or _in_functorch() or graph_task() != -1:
+        if is_compiling() or _in_functorch() or _graph_task() != -1:
             return run(roots, *args, **kwargs)
         if _postponed:
             _update_patches()
@@ -209,18 +163,42 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
         inputs = None if kwargs.get("accumulate_grad") or len(args) < 4 else args[3]
         for watcher in watchers:
             watcher.handle(watcher.before_backward, roots, keeps_graph, inputs)
+        stepped: Stepped = []
         try:
+            if unlabelled.setdefault(None, stepped) is not stepped:
+                running_backwards.label(stepped)
             result = run(roots, *args, **kwargs)
         except Exception as error:
             for watcher in watchers:
                 watcher.handle(watcher.backward_failed, roots, error)
             raise
-        for watcher in watchers:
-            if watcher.stepped_in_backward:
-                watcher.handle(watcher.after_backward)
+        finally:
+            if unlabelled.get(None) is stepped:
+                unlabelled.clear()
+            else:
+                running_backwards.remove_label()
+        if len(args) > 2 and args[2]:
+            for watcher in watchers:
+                watcher.handle(watcher.backward_made_graph, result)
+        if stepped and not _inside_step(sys._getframe(1)):
+            for optimizer, _ in stepped if _finder else ():
+                _show_finder(optimizer)
+            for watcher in watchers:
+                watcher.handle(watcher.backward_updated, stepped)
         return result
 
     return run_backward
+
+
+@opaque
+def _inside_step(frame: FrameType | None) -> bool:
+    """Hooks fire again for super().step(), and for an optimizer inside a wrapper or a closure."""
+    return any(outer.f_code is STEP_WRAPPER for outer in frames.stack(frame))
+
+
+@opaque
+def _find_hook() -> frames.Position | None:
+    return _hook_locator.find()
 
 
 @shell
@@ -228,13 +206,12 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if is_compiling():
         return
     frame = sys._getframe(1)
-    # Hooks fire again for super().step() and for the optimizer inside a wrapper.
-    outer = frame.f_back if _thread.step_frame else None
-    while outer is not None:
-        if outer.f_code is STEP_WRAPPER:
-            return
-        outer = outer.f_back
-    _thread.step_frame = id(frame)
+    if _graph_task() != -1 and (stepped := running_backwards.current()) is not None:
+        stepped.append((optimizer, _find_hook()))
+        return
+    if thread.step_frame and _inside_step(frame.f_back):
+        return
+    thread.step_frame = id(frame)
     if _finder:
         _show_finder(optimizer)
     has_closure = (args[1] if len(args) > 1 else kwargs.get("closure")) is not None
@@ -244,15 +221,15 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 @shell
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not is_dynamo_compiling() and _thread.step_frame == id(sys._getframe(1)):
-        _thread.step_frame = 0
+    if not is_dynamo_compiling() and thread.step_frame == id(sys._getframe(1)):
+        thread.step_frame = 0
         for watcher in _watchers:
             watcher.handle(watcher.after_update, optimizer)
 
 
 @shell
 def _registered(module: nn.Module, name: str, value: object) -> None:
-    if not is_compiling() and (entry := _members.get(id(module))):
+    if not is_compiling() and (entry := members.get(id(module))):
         entry[0].handle(entry[0].registered, module, name)
 
 
@@ -290,6 +267,7 @@ def _patch_forward() -> None:
     # jit.unused: TorchScript otherwise tries to compile every property of a module.
     setattr(nn.Module, _SLOT, torch.jit.unused(property(shell(_get_call), _set_call)))  # type: ignore[arg-type]
     _undo.append(lambda: setattr(nn.Module, _SLOT, original))
+    _undo.append(replicas.patch())
 
 
 def _patch_backward() -> None:
@@ -323,7 +301,7 @@ def _forget_in_child() -> None:
     """A forked DataLoader worker is not the training process, and may have inherited a held lock."""
     global _watchers, _finder, _lock
     _watchers, _finder, _lock = (), None, threading.RLock()
-    _members.clear()
+    members.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -91,6 +91,19 @@ def state_misfits(
                 break
 
 
+def state_elsewhere(optimizer: Optimizer, tensor: Tensor) -> dict[Any, Tensor]:
+    """The state that torch's own optimizers need on the parameter's device, and that is on another."""
+    if not any(kind.__module__.startswith("torch.optim.") for kind in type(optimizer).__mro__[:-2]):
+        return {}
+    state = ((key, value) for key, value in state_of(optimizer, tensor).items() if is_tensor(value))
+    return {key: value for key, value in state if value.device != tensor.device and belongs_on_device(optimizer, value)}
+
+
+def belongs_on_device(optimizer: Optimizer, state: Tensor) -> bool:
+    """Single numbers, such as the count of steps, stay on the host unless the update is fused or capturable."""
+    return bool(state.dim() or not state.is_cpu or any(map(optimizer.defaults.get, ("fused", "capturable"))))
+
+
 def _flat_misfit(
     optimizer: Optimizer, parameters: Mapping[str, Tensor], former_shapes: Mapping[str, Sequence[Shape]]
 ) -> Iterator[Misfit]:

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -15,20 +15,18 @@ from torch.optim import Optimizer
 
 from gradwatch.interrupts import pass_on
 from gradwatch.probes.fuses import SHARE, chance, fuse
-from gradwatch.probes.private import find
 from gradwatch.records import Shape
 
 Node = Any
-T = TypeVar("T")
 
 # The C descriptors, so that no property of a subclass runs.
 _BASE: Any = Tensor.__mro__[1]
 read_shape = _BASE.shape.__get__
+read_device = _BASE.device.__get__
 read_grad = _BASE.grad.__get__
 read_node = _BASE.grad_fn.__get__
 _read_base = _BASE._base.__get__
 _read_version = _BASE._version.__get__
-_dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -107,49 +105,6 @@ class Tally:
             self._counted.add(storage._cdata)
             self.tensors += 1
             self.bytes[str(storage.device)] += storage.nbytes()
-
-
-def may_read_values() -> bool:
-    """Reading values runs operators and waits for the device, which some modes would record or forbid."""
-    if _dispatch_modes():
-        return False
-    if not torch.cuda.is_initialized():
-        return True
-    return not torch.cuda.is_current_stream_capturing() and not torch.cuda.get_sync_debug_mode()
-
-
-def checksum(tensor: Tensor) -> tuple[object, ...] | None:
-    """Differs when the values have moved; None where they cannot be read."""
-    if storage_of(tensor) is None or tensor.is_quantized or tensor.is_nested or not may_read_values():
-        return None
-    values = tensor.detach()
-    # Sums of a strided sample are cheap, and in float64 they show the smallest update.
-    sample = spread(values, 4096).to("cpu", torch.complex128 if values.is_complex() else torch.float64)
-    whole = values.sum().item() if values.dtype in (torch.float32, torch.float64) else None
-    return repr(sample.sum().item()), repr(sample.abs().sum().item()), repr(whole)
-
-
-def some_of(items: list[T], most: int = 16) -> list[T]:
-    """Evenly spaced. Comparing the values of more tensors would only cost time."""
-    return items[:: -(-len(items) // most) or 1]
-
-
-def is_zero(sums: object) -> bool:
-    """Whether a checksum is that of a tensor of zeros."""
-    return type(sums) is tuple and sums[1] == "0.0" and sums[2] in ("0.0", "None")
-
-
-def spread(tensor: Tensor, most: int) -> Tensor:
-    """A flat view of up to about `most` elements, in memory order; always the same ones."""
-    dense = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    while not dense.is_contiguous() and dense.numel() > most:
-        dense = dense[0] if dense.dim() > 1 else dense[:most]
-    flat = dense.reshape(-1)
-    stride = -(-flat.numel() // most)
-    # A stride that shares a factor with the row length would see only some columns.
-    while stride > 1 and any(stride % prime == 0 for prime in (2, 3, 5, 7)):
-        stride += 1
-    return flat[:: max(stride, 1)]
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gradwatch.probes.tensors import spread, storage_of
+from gradwatch.probes.tensors import storage_of
+from gradwatch.probes.values import spread
 
 MASKING_NODES = ("MulBackward0", "MaskedFillBackward0", "WhereBackward0")
 _READABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)

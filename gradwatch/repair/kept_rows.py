@@ -37,13 +37,13 @@ def read_kept(kept: Any, parameters: Mapping[str, Tensor]) -> dict[str, Survivor
             old = _positions(name, indices)
             if len(old) > (size := parameters[name].shape[dim]):
                 raise ValueError(f"kept[{name!r}][{dim}] has {len(old)} indices, but that dimension is now {size}")
-            read[name][dim % rank] = old, torch.arange(len(old))
+            read[name][dim % rank] = old, torch.arange(len(old), device="cpu")
     return read
 
 
 def _positions(name: str, indices: Any) -> Tensor:
     try:
-        positions = torch.as_tensor(indices).cpu()
+        positions = torch.as_tensor(indices, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         positions = None
     if positions is None or positions.dim() != 1 or (positions.is_floating_point() and positions.numel()):
@@ -52,7 +52,7 @@ def _positions(name: str, indices: Any) -> Tensor:
 
 
 def only_reorders(rows: Survivors, shape: Shape) -> bool:
-    return all(torch.equal(old.sort().values, torch.arange(shape[dim])) for dim, (old, _) in rows.items())
+    return all(torch.equal(old.sort().values, torch.arange(shape[dim], device="cpu")) for dim, (old, _) in rows.items())
 
 
 def check_fit(name: str, rows: Survivors, old_shape: Shape, new_shape: Shape) -> None:
@@ -101,7 +101,7 @@ def match(old: Tensor, new: Tensor) -> Survivors | None:
     # Only a key that occurs once in the old tensor says where something came from.
     keys, order = old_keys.flatten().sort()
     repeated = keys[1:] == keys[:-1]
-    edge = torch.zeros(1, dtype=torch.bool)
+    edge = repeated.new_zeros(1)
     single = ~(torch.cat([repeated, edge]) | torch.cat([edge, repeated]))
     keys, order = keys[single], order[single]
     if not len(keys):
@@ -125,7 +125,8 @@ def _keys(bits: Tensor, dims: list[int]) -> Tensor:
     lead = bits.movedim(dims, list(range(len(dims))))
     flat = lead.reshape(*lead.shape[: len(dims)], -1).long()
     # A generator of its own, so that the user's random numbers stay as they were.
-    weights = torch.randint(2**62, flat.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
+    generator = torch.Generator("cpu").manual_seed(0)
+    weights = torch.randint(2**62, flat.shape[-1:], generator=generator, device="cpu") * 2 + 1
     return (flat * weights).sum(-1)
 
 
@@ -141,4 +142,4 @@ def _vote(source: Tensor, target: Tensor, old_size: int, new_size: int) -> tuple
             taken.add(old)
     if len(pairs) < min(old_size, new_size):
         return None
-    return torch.tensor(list(pairs.values())), torch.tensor(list(pairs))
+    return codes.new_tensor(list(pairs.values())), codes.new_tensor(list(pairs))

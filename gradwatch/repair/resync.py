@@ -87,7 +87,7 @@ def _refuse_what_cannot_be_mended(models: Models, parameters: Mapping[str, Tenso
 
 class _Planner:
     def __init__(self, models: Models, parameters: dict[str, Tensor], kept: Mapping[str, Survivors]) -> None:
-        keys = ("repointed", "added", "removed", "left_out", "state_carried", "state_reset")
+        keys = ("repointed", "added", "removed", "left_out", "state_carried", "state_reset", "state_moved")
         self.said: dict[str, list[str]] = {key: [] for key in keys}
         self._models = models
         self._parameters = parameters
@@ -162,6 +162,7 @@ class _Planner:
         if new is old:
             misfit = any(shapes.state_misfits(optimizer, {name: new}, former))
             if not misfit and not (rows and kept_rows.only_reorders(rows, tuple(new.shape))):
+                self._plan_move(plan, name, new, state)
                 return
             candidates = reversed(former.get(name, [])) if misfit else [tuple(new.shape)]
             old_shape = next((shape for shape in candidates if _is_state_for(optimizer, state, shape)), None)
@@ -173,6 +174,13 @@ class _Planner:
             carried = _carry(optimizer, group, state, rows, old_shape, new)
         self.said["state_reset" if carried is None else "state_carried"].append(name)
         plan.states.append((new, _fresh_state(optimizer, group, state, new) if carried is None else carried))
+
+    def _plan_move(self, plan: _Plan, name: str, tensor: Tensor, state: State) -> None:
+        # An optimizer with hooks of its own may keep its state on the host on purpose.
+        away = {} if plan.optimizer._optimizer_step_pre_hooks else shapes.state_elsewhere(plan.optimizer, tensor)
+        if away:
+            self.said["state_moved"].append(name)
+            plan.states.append((tensor, state | {key: value.to(tensor.device) for key, value in away.items()}))
 
 
 def _kinship(name: str, other: str) -> int:
@@ -206,7 +214,7 @@ def _carry(
             # Fused optimizers need the parameter's own strides.
             carried[key] = torch.empty_like(new, dtype=moved.dtype).copy_(moved) if shape == new.shape else moved
         elif isinstance(value, Tensor):
-            carried[key] = value.clone()
+            carried[key] = value.to(new.device if shapes.belongs_on_device(optimizer, value) else "cpu", copy=True)
     return carried
 
 
@@ -230,7 +238,7 @@ def _release(tensor: Tensor) -> None:
     """Data of another dtype makes autograd forget the parameter's node, and the old shape with it."""
     data = tensor.data
     if data.is_floating_point() or data.is_complex():
-        tensor.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+        tensor.data = data.new_empty(0, dtype=torch.float16 if data.dtype == torch.float32 else torch.float32)
         tensor.data = data
 
 

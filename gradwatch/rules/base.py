@@ -44,6 +44,7 @@ class Update:
 @dataclass
 class Failure:
     phase: Literal["forward", "backward", "update"]
+    # As it was raised. Under DataParallel, the user gets a copy.
     error: Exception
     backward: Backward | None = None
     # The model was found changed only now.

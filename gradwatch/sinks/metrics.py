@@ -20,6 +20,22 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_NAMED_FINDINGS = 16
 _LONGEST_LABEL = 200
 
+# With its field of `DeviceMemory`. Each is a "device_" series, and on CUDA a "cuda_" series too.
+_ALLOCATOR = {
+    "allocated_bytes": ("allocated_bytes", "Memory that tensors occupy on the device."),
+    "reserved_bytes": ("reserved_bytes", "Memory that the caching allocator holds on the device."),
+    "active_bytes": ("active_bytes", "Memory in blocks that are allocated or still await a stream."),
+    "requested_bytes": ("requested_bytes", "Memory that tensors asked for, before rounding."),
+    "inactive_split_bytes": (
+        "inactive_split_bytes",
+        "Free memory in split blocks, which the allocator cannot release.",
+    ),
+    "peak_bytes": ("peak_bytes", "Most memory allocated since the peak was last reset."),
+    "limit_bytes": ("limit_bytes", "Most memory that the allocator can get on the device."),
+    "segments": ("segments", "Segments that the allocator holds."),
+    "allocation_retries_total": ("retries", "Allocations that flushed the cache and tried again."),
+    "ooms_total": ("ooms", "Allocations that failed, caught ones included."),
+}
 # Each name follows "gradwatch_". Those that end in _total are counters; the rest are gauges.
 HELP = {
     "state": "1 for the state that the watch is in: running, finished or failed.",
@@ -49,16 +65,7 @@ HELP = {
     "probe_up": "1 if the probe can see, 0 if it is off.",
     "overhead_seconds_total": "Time that the agent has spent on its own work.",
     "errors_total": "Errors inside the agent.",
-    "cuda_allocated_bytes": "Memory that tensors occupy on the device.",
-    "cuda_reserved_bytes": "Memory that the caching allocator holds on the device.",
-    "cuda_active_bytes": "Memory in blocks that are allocated or still await a stream.",
-    "cuda_requested_bytes": "Memory that tensors asked for, before rounding.",
-    "cuda_inactive_split_bytes": "Free memory in split blocks, which the allocator cannot release.",
-    "cuda_peak_bytes": "Most memory allocated since the peak was last reset.",
-    "cuda_limit_bytes": "Most memory that the allocator can get on the device.",
-    "cuda_segments": "Segments that the allocator holds.",
-    "cuda_allocation_retries_total": "Allocations that flushed the cache and tried again.",
-    "cuda_ooms_total": "Allocations that failed, caught ones included.",
+    **{f"{prefix}_{name}": text for prefix in ("device", "cuda") for name, (_, text) in _ALLOCATOR.items()},
     "host_used_bytes": "Host memory of the process and its workers, shared pages counted once.",
     "host_process_bytes": "Host memory of the training process.",
     "host_worker_bytes": "Host memory of its worker processes.",
@@ -193,17 +200,9 @@ def _machine(status: Status) -> Iterator[Sample]:
     if status.current is None:
         return
     for memory in status.current.devices:
-        device = {"device": memory.device}
-        yield "cuda_allocated_bytes", device, memory.allocated_bytes
-        yield "cuda_reserved_bytes", device, memory.reserved_bytes
-        yield "cuda_active_bytes", device, memory.active_bytes
-        yield "cuda_requested_bytes", device, memory.requested_bytes
-        yield "cuda_inactive_split_bytes", device, memory.inactive_split_bytes
-        yield "cuda_peak_bytes", device, memory.peak_bytes
-        yield "cuda_limit_bytes", device, memory.limit_bytes
-        yield "cuda_segments", device, memory.segments
-        yield "cuda_allocation_retries_total", device, memory.retries
-        yield "cuda_ooms_total", device, memory.ooms
+        for prefix in ("device", "cuda") if memory.device.startswith("cuda:") else ("device",):
+            for name, (field, _) in _ALLOCATOR.items():
+                yield f"{prefix}_{name}", {"device": memory.device}, getattr(memory, field)
     yield "host_pinned_bytes", {}, status.current.pinned_bytes
     if host := status.current.host:
         yield "host_used_bytes", {}, host.used_bytes

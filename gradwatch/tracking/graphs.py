@@ -40,6 +40,8 @@ class Graphs:
         self.longest_rollout = 0
         # The marks of batches in training mode, which a backward may yet use.
         self.waiting: deque[weakref.ref[Mark]] = deque(maxlen=4 * _FORWARDS_MARKED)
+        # The ids of the modules that have been called in training mode.
+        self.seen_training: set[int] = set()
         self._last_was_walked = False
         self._rose = {True: False, False: False}
 
@@ -54,6 +56,8 @@ class Graphs:
             step.training_modules, step.batches, step.forwards, step.first_module = set(), 0, 0, key
         if training:
             step.training_modules.add(key)
+            if step.sampled:
+                self.seen_training.add(key)
         if begins := key == step.first_module:
             step.batches += 1
             if step.batches > 1:
@@ -124,6 +128,13 @@ class Graphs:
             self.marks.retire(step.mark)
         step.mark, step.batches, step.batch_mark = None, 0, None
         self.round += 1
+
+    def give_up_waiting(self, step: Step) -> None:
+        """No backward will come, so every graph that is alive counts as retained."""
+        for mark in (step.mark, step.batch_mark, *(reference() for reference in self.waiting)):
+            if mark and not mark.retired:
+                self.marks.retire(mark)
+        self.retained = self.marks.count()
 
     def _begin_batch(self, step: Step, validation: bool) -> None:
         previous, step.batch_mark = step.batch_mark, None

@@ -1,12 +1,23 @@
 """How a holder of graph-free memory grows from one search to the next."""
 
+import weakref
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradwatch.records import Holding
 
 WARNING_BYTES = 100 * 2**20
 _INFO_BYTES = 16 * 2**20
 _RISES = 2
+_WOBBLE = 0.02
+_MOST_GONE = 64
+
+
+class Moment(NamedTuple):
+    step: int
+    # In validation, the batches of all validations so far. It is 0 as a step closes.
+    batch: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,10 +34,12 @@ class Pile:
     room_bytes: int | None = None
     is_cache: bool = False
     inner_variable: str | None = None
+    # It grows in validation, and its rate is for a batch.
+    per_batch: bool = False
 
 
 class Growth:
-    """The sizes seen of one holder."""
+    """The sizes seen of one holder. In validation, a batch stands for a step."""
 
     def __init__(self, step: int, amount: int) -> None:
         self.since = self._step = step
@@ -41,7 +54,9 @@ class Growth:
         if turned_over or amount < self._amount / 2:
             self._refill = max(self._refill, self._amount)
         # Large containers are sampled, so their sizes wobble.
-        if amount > self._amount * 1.02 and not turned_over and step > self.since:
+        elif self._rises and self.rate * (step - self._step) < self._amount * _WOBBLE and amount < 2 * self._amount:
+            return  # too soon to tell
+        if amount > self._amount * (1 + _WOBBLE) and not turned_over and step > self.since:
             self._rises += 1
             self.rate = (amount - self._first) / (step - self.since)
         else:
@@ -58,6 +73,10 @@ class Growth:
     def is_pile(self) -> bool:
         return self._rises >= _RISES and self.grown >= _INFO_BYTES
 
+    @property
+    def has_filled(self) -> bool:
+        return bool(self._rises or self._refill)
+
     def next_look(self) -> int | None:
         """The step at which the verdict may change: it gets large enough, or it could have stopped."""
         if not self._rises:
@@ -65,3 +84,28 @@ class Growth:
         if self.grown >= WARNING_BYTES:
             return self._step + max((self._step - self.since) // 2, 16)
         return self._step + max(int((WARNING_BYTES * 1.03 - self.grown) / self.rate), self._step // 16, 1)
+
+
+class Growths:
+    """Of each holder, by a key that stays the same from one search to the next."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[object, Growth] = {}
+        self._witnesses: dict[object, weakref.ref[object] | None] = {}
+
+    def add(self, key: object, step: int, amount: int, witness: weakref.ref[object] | None) -> Growth:
+        """`witness` refers to something that it holds now."""
+        seen, self._witnesses[key] = self._witnesses.get(key), witness
+        if key in self.by_key:
+            self.by_key[key].add(step, amount, turned_over=seen is not None and seen() is None)
+        else:
+            self.by_key[key] = Growth(step, amount)
+        return self.by_key[key]
+
+    def keep(self, found: Collection[object], step: int, all_found: bool) -> None:
+        """A function's list that has gone comes back at the next call, and is then known to empty."""
+        gone = [key for key, growth in self.by_key.items() if all_found and key not in found and growth.has_filled]
+        for key in gone:
+            self.add(key, step, 0, None)
+        self.by_key = {key: self.by_key[key] for key in (*found, *gone[:_MOST_GONE])}
+        self._witnesses = {key: self._witnesses[key] for key in self.by_key}

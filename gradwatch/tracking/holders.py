@@ -1,6 +1,5 @@
 """When the process grows, sizes what each variable holds, and compares that with the last time."""
 
-import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -10,10 +9,10 @@ from gradwatch.probes.holders.search import Search
 from gradwatch.probes.memory import malloc
 from gradwatch.probes.tensors import witness
 from gradwatch.records import DeviceMemory, Holding, HostMemory
-from gradwatch.tracking.growth import Growth, Pile
+from gradwatch.tracking.gauges import DeviceGauge, Gauge
+from gradwatch.tracking.growth import Growth, Growths, Moment, Pile
 from gradwatch.tracking.search import Searcher
 
-_TRIGGER_BYTES = 24 * 2**20
 _SMALLEST_HOLDER = 2**20
 _MOST_HOLDERS = 64
 # The first steps make gradients and optimizer state.
@@ -47,54 +46,64 @@ class Holders:
         self.holdings: list[Holding] = []
         self.next_look: int | None = None
         self._searcher = searcher
-        self._start: dict[str, int] = {}
-        self._last: dict[str, int] = {}
+        self._gauges: dict[str, Gauge] = {}
         self._room: dict[str, int] = {}
-        self._growths: dict[object, Growth] = {}
-        self._witnesses: dict[object, weakref.ref[object] | None] = {}
+        self._by_step, self._by_batch = Growths(), Growths()
+        self._piles: dict[str, Pile] = {}
         self._in_libraries = False
         self._forgot_at = 0
 
-    def observe(self, step: int, host: HostMemory | None, devices: tuple[DeviceMemory, ...]) -> dict[str, Pile] | None:
+    def observe(self, at: Moment, host: HostMemory | None, devices: tuple[DeviceMemory, ...]) -> dict[str, Pile] | None:
         """If it has searched, the holders that keep growing, by a key that stays the same."""
         levels = {memory.device: memory.allocated_bytes for memory in devices}
-        self._room = {
-            memory.device: memory.limit_bytes - memory.allocated_bytes for memory in devices if memory.limit_bytes
-        }
+        limits = {memory.device: memory.limit_bytes for memory in devices}
+        self._room |= {device: limit - levels[device] for device, limit in limits.items() if limit}
         if host:
             levels["cpu"] = host.process_bytes
             self._room["cpu"] = (host.limit_bytes or 0) - host.used_bytes
-        # The resident size stands still while a leak fills memory that was freed earlier.
-        if (in_use := malloc.bytes_in_use()) is not None:
-            levels["malloc"] = in_use
-        if step <= _WARM_UP_STEPS:
-            self._start, self._last = dict(levels), dict(levels)
-            return None
-        grown, due = 0, self.next_look is not None and step >= self.next_look
+            # The resident size stands still while a leak fills memory that was freed earlier.
+            if (in_use := malloc.bytes_in_use()) is not None:
+                levels["malloc"] = in_use
+        step, due = at.step, not at.batch and self.next_look is not None and at.step >= self.next_look
         # An old high would hide a leak beneath it, but forgetting it at once would mean searches in every epoch.
-        expired = step >= 2 * self._forgot_at
+        expired = step > _WARM_UP_STEPS and step >= 2 * self._forgot_at
         self._forgot_at = step if expired else self._forgot_at
-        for meter, level in levels.items():
-            if expired or level < self._start.get(meter, level) - _TRIGGER_BYTES:
-                self._last[meter] = min(self._last.get(meter, level), level)
-            start = self._start[meter] = min(self._start.get(meter, level), level)
-            last = self._last.setdefault(meter, level)
-            grown = max(grown, level - start)
-            due |= level - last >= max(_TRIGGER_BYTES, (last - start) // 4)
-        if due and self._searcher.affordable():
-            self._last = {meter: max(level, self._last[meter]) for meter, level in levels.items()}
-            return self._take(step, grown)
-        if due and self.next_look is not None:
+        for name, level in levels.items():
+            if name not in self._gauges or (step <= _WARM_UP_STEPS and not at.batch):
+                self._gauges[name] = DeviceGauge(level, limits[name]) if name in limits else Gauge(level)
+            due |= self._gauges[name].is_due(level, expired)
+        if not due:
+            return None
+        grown = max(level - self._gauges[name].start for name, level in levels.items()) if levels else 0
+        searches = self._searcher.affordable()
+        promising = searches and self._take(at, grown)
+        for name, level in levels.items():
+            self._gauges[name].looked(level, searches, promising)
+        if not searches and self.next_look is not None:
             self.next_look = step + step // 8
-        return None
+        return self._piles if searches else None
+
+    def has_risen(self, devices: tuple[DeviceMemory, ...]) -> bool:
+        """Whether to call `observe`, though this is no sampled step."""
+        risen = False
+        for memory in devices:
+            gauge = self._gauges.get(memory.device)
+            risen |= gauge is None or gauge.is_due(memory.allocated_bytes, False)
+        return risen
 
     def largest(self, search: Search) -> list[Holding]:
         """Every large holder, growing or not, for a post-mortem."""
-        return [self._holding(search, holder, self._growths.get(key)) for key, holder in _holders(search).items()][:8]
+        known = {**self._by_batch.by_key, **{key: each for key, each in self._by_step.by_key.items() if each.rate}}
+        holders = list(_holders(search).items())[:8]
+        # A batch that was larger than the last has a rate too.
+        rated = ((holder, known.get(key) if holder.place.longest > _FEW_ITEMS else None) for key, holder in holders)
+        return [self._holding(search, holder, growth) for holder, growth in rated]
 
-    def _take(self, step: int, process_growth: int) -> dict[str, Pile]:
-        piles: dict[str, Pile] = {}
-        self.holdings = []
+    def _take(self, at: Moment, process_growth: int) -> bool:
+        """True if any container looks like becoming a pile."""
+        growths, now = (self._by_batch, at.batch) if at.batch else (self._by_step, at.step)
+        piles = {key: pile for key, pile in self._piles.items() if at.batch and not pile.per_batch}
+        promising = False
         with self._searcher.search() as search:
             holders = _holders(search)
             explained = sum(holder.bytes for holder in holders.values())
@@ -102,32 +111,25 @@ class Holders:
                 self._searcher.widen(search)
                 holders = _holders(search)
             for key, holder in holders.items():
-                growth = self._track(key, holder, step)
+                is_new, is_container = key not in growths.by_key, holder.place.longest > _FEW_ITEMS
+                # A single tensor that grows by torch.cat is a new one each time.
+                growth = growths.add(key, now, holder.bytes, witness(holder.heaviest[1]) if is_container else None)
+                promising |= is_container and (is_new or (growth.rate > 0 and growth.grown > 0))
                 # Views and shared memory can be counted wrongly, but the process cannot.
-                if (
-                    growth.is_pile
-                    and growth.grown < 4 * process_growth
-                    and (found := self._as_pile(search, holder, growth))
-                ):
-                    piles[repr(key)] = found
+                is_pile = growth.is_pile and growth.grown < 4 * process_growth
+                if is_pile and (found := self._as_pile(search, holder, growth, per_batch=bool(at.batch))):
+                    piles.setdefault(repr(key), found)
             self._in_libraries = bool(piles) and explained < process_growth / 2
-            self._growths = {key: self._growths[key] for key in holders}
-            self._witnesses = {key: self._witnesses[key] for key in holders}
+            growths.keep(holders, now, search.complete)
             holders.clear()
-        self.next_look = min(filter(None, map(Growth.next_look, self._growths.values())), default=None)
-        return piles
+        self._piles, self.holdings = piles, [pile.holding for pile in piles.values()]
+        if not at.batch:
+            self.next_look = min(filter(None, map(Growth.next_look, growths.by_key.values())), default=None)
+        elif piles:
+            self.next_look = at.step
+        return promising or bool(piles)
 
-    def _track(self, key: object, holder: _Holder, step: int) -> Growth:
-        seen = self._witnesses.get(key)
-        if key in self._growths:
-            self._growths[key].add(step, holder.bytes, turned_over=seen is not None and seen() is None)
-        else:
-            self._growths[key] = Growth(step, holder.bytes)
-        # A single tensor that grows by torch.cat is a new one each time.
-        self._witnesses[key] = witness(holder.heaviest[1]) if holder.place.longest > _FEW_ITEMS else None
-        return self._growths[key]
-
-    def _as_pile(self, search: Search, holder: _Holder, growth: Growth) -> Pile | None:
+    def _as_pile(self, search: Search, holder: _Holder, growth: Growth, per_batch: bool) -> Pile | None:
         place = holder.place
         holding = self._holding(search, holder, growth)
         is_cache = type(place.trail.value) is heap.LruCache
@@ -137,7 +139,6 @@ class Holders:
             if line is None or line.effect not in ("accumulates", "adds"):
                 return None
         device = max(holding.bytes_by_device, key=lambda pair: pair[1])[0]
-        self.holdings.append(holding)
         return Pile(
             holding,
             holder.is_tensors,
@@ -148,6 +149,7 @@ class Holders:
             capped_bytes=holder.bytes * place.cap[1] // max(place.cap[0], 1) if place.cap else None,
             room_bytes=self._room[device] + holder.bytes if device in self._room else None,
             is_cache=is_cache,
+            per_batch=per_batch,
             inner_variable=place.trail.inner_variable(),
         )
 

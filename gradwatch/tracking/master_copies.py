@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.probes.tensors import checksum, is_distributed, is_zero, read_grad, some_of, tensors_in
+from gradwatch.probes.tensors import is_distributed, read_grad, tensors_in
+from gradwatch.probes.values import checksum, is_zero, some_of
 
 
 @dataclass

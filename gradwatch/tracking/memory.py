@@ -1,20 +1,22 @@
 """Device and host memory: each step's readings, and what the memory is used for."""
 
-from collections.abc import Mapping
-
-import torch
+from collections.abc import Collection, Mapping
 
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
-from gradwatch.probes.memory import breakdown, cuda, oom
+from gradwatch.probes.memory import accelerators, breakdown, oom
+from gradwatch.probes.memory.allocator import Allocator
 from gradwatch.probes.memory.host import Host
 from gradwatch.probes.memory.nvml import Nvml
 from gradwatch.probes.tensors import tensors_in
-from gradwatch.records import DeviceMemory, Forecast, GpuReading, HostMemory, MemoryUse, StepRecord
+from gradwatch.records import DeviceMemory, Forecast, GpuReading, HostMemory, MemoryUse
 from gradwatch.tracking.graphs import Graphs
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import Optimizers
 from gradwatch.tracking.outlook import DeviceOutlook, HostOutlook, Outlook
+
+_FIRST_SURVEYS = 4
+_READS_BETWEEN_SURVEYS = 32
 
 
 class Memory:
@@ -23,7 +25,8 @@ class Memory:
     def __init__(
         self, settings: Settings, guard: Guard, models: Models, optimizers: Optimizers, graphs: Graphs
     ) -> None:
-        self.allocator = cuda.Allocator()
+        # None until the job uses an accelerator.
+        self.allocator: Allocator | None = None
         self.history = oom.History()
         # The latest readings.
         self.devices: tuple[DeviceMemory, ...] = ()
@@ -35,10 +38,28 @@ class Memory:
         self._nvml = Nvml(guard)
         self._host = Host(settings.host_memory_limit, guard)
         self._gpus: tuple[GpuReading, ...] = ()
+        self._reads = 0
+
+    def find_accelerator(self, seen: Collection[str] = ()) -> None:
+        """`seen` are kinds of device that tensors are known to be on."""
+        if self.allocator is None and (accelerator := accelerators.in_use(seen)):
+            self.allocator = Allocator(accelerator)
+            if accelerator.blind:
+                self._guard.off(accelerator.kind, accelerator.blind)
 
     def read_devices(self) -> tuple[tuple[DeviceMemory, ...], int | None]:
         """The devices in use, and pinned host bytes."""
-        return (self._guard.run("cuda", self._read_allocator) if torch.cuda.is_initialized() else None) or ((), None)
+        self._reads += 1
+        if self._reads <= _FIRST_SURVEYS or not self._reads % _READS_BETWEEN_SURVEYS:
+            self._guard.run("survey", self._survey)
+        allocator = self.allocator
+        self.devices, pinned = (allocator and self._guard.run(allocator.accelerator.kind, allocator.read)) or ((), None)
+        return self.devices, pinned
+
+    def peek(self) -> tuple[DeviceMemory, ...]:
+        """A reading in the middle of a step, which does not count as the latest."""
+        self._guard.run("survey", self._survey)
+        return self.allocator.read()[0] if self.allocator else ()
 
     def read_host(self) -> HostMemory | None:
         if host := self._guard.run("host", self._host.read):
@@ -54,12 +75,9 @@ class Memory:
         in_use = {memory.device: memory.allocated_bytes for memory in self.devices}
         if host:
             in_use["cpu"] = host.process_bytes
-        return self.uses(activations, retained, in_use)
+        return breakdown.complete(breakdown.measure(self.model_tensors()), activations, retained, in_use)
 
-    def uses(
-        self, activations: Mapping[str, int], retained: Mapping[str, int], in_use: Mapping[str, int]
-    ) -> tuple[MemoryUse, ...]:
-        """The mappings hold bytes by device."""
+    def model_tensors(self) -> breakdown.Groups:
         parameters = list(self._models.parameters().values())
         # Another thread's optimizer has gradients that must not be read.
         elsewhere = self._models.parameter_ids.difference(map(id, parameters))
@@ -69,17 +87,15 @@ class Memory:
             if (tracked.owned or not self._optimizers.any_owned)
             and (not elsewhere or elsewhere.isdisjoint(map(id, tensors_in(optimizer))))
         ]
-        uses = breakdown.measure(parameters, list(self._models.buffers().values()), optimizers)
-        return breakdown.complete(uses, activations, retained, in_use)
+        return breakdown.group(parameters, list(self._models.buffers().values()), optimizers)
 
-    def follow(self, record: StepRecord) -> bool:
-        """Adds a step to the outlooks. True if any of them has news."""
+    def follow(self, step: int, time: float, host: HostMemory | None) -> bool:
+        """Adds a step's readings to the outlooks. True if any of them has news."""
         news = False
-        for memory in record.devices:
-            outside = self.allocator.devices[memory.device].outside_bytes
-            news |= self.device_outlooks[memory.device].add(record, memory, outside)
-        if record.host and self._host.limit:
-            news |= self.host_outlook.add(record, record.host, self._host.limit, self._host.surge)
+        for memory in self.devices:
+            news |= self.device_outlooks[memory.device].add(step, time, memory)
+        if host and self._host.limit:
+            news |= self.host_outlook.add(step, time, host, self._host.limit, self._host.surge)
         return news
 
     def outlooks(self) -> list[Outlook]:
@@ -96,22 +112,24 @@ class Memory:
         self._nvml.close()
         self._host.close()
 
-    def _read_allocator(self) -> tuple[tuple[DeviceMemory, ...], int | None]:
-        if not self.allocator.has_statistics:
-            self._guard.off("cuda", f"the {self.allocator.backend} allocator keeps no statistics")
-        self.devices, pinned = self.allocator.read()
-        known = self.allocator.devices
+    def _survey(self) -> None:
+        self.find_accelerator()
+        if (allocator := self.allocator) is None:
+            return
+        allocator.survey()
+        known = allocator.devices
         if len(known) != len(self.device_outlooks):
-            self._guard.up("cuda")
+            self.device_outlooks = {
+                name: self.device_outlooks.get(name) or DeviceOutlook(device) for name, device in known.items()
+            }
+            self._guard.up(allocator.accelerator.kind)
             if self._keeps_history:
                 self._guard.run("snapshot", self.history.start)
-            self.device_outlooks = {name: self.device_outlooks.get(name) or DeviceOutlook(name) for name in known}
-            self._nvml.follow({name: device.uuid for name, device in known.items()})
-        gpus = self._nvml.readings()
-        if gpus is not self._gpus:
+            if allocator.accelerator.has_nvml:
+                self._nvml.follow({name: device.uuid for name, device in known.items()})
+        if (gpus := self._nvml.readings()) is not self._gpus:
             self._gpus = gpus
             reserved = {memory.device: memory.reserved_bytes for memory in self.devices}
             for gpu in gpus:
                 if gpu.total_bytes and gpu.used_bytes is not None and gpu.device in reserved:
                     known[gpu.device].note_free(gpu.total_bytes - gpu.used_bytes, reserved[gpu.device])
-        return self.devices, pinned

@@ -3,7 +3,9 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -137,6 +139,10 @@ class Models:
         held = sorted((each for each in tensors_in(optimizer) if id(each) in places), key=lambda t: places[id(t)][0])
         own = set(filter(_is_own, {places[id(tensor)][2] for tensor in held}))
         return {places[id(tensor)][1]: tensor for tensor in held if places[id(tensor)][2] in own}
+
+    def devices(self) -> set[torch.device]:
+        """Of the first parameter of each of this thread's models."""
+        return {tensor.device for view in self.own_views() for _, tensor in islice(view.parameters(), 1)}
 
     def buffers(self) -> dict[str, Tensor]:
         return {name: tensor for view in self.own_views() for name, tensor in view.buffers()}

@@ -1,5 +1,6 @@
 """The optimizers that belong to a watch: those given to it, and those that turn out to hold its parameters."""
 
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -27,14 +28,16 @@ class TrackedOptimizer:
     # Where its step() was last called, with the watch's count of backwards and autograd's of nodes at the time.
     position: frames.Position | None = None
     locator: frames.Locator = field(default_factory=frames.Locator)
-    in_backward: bool = False
     backwards: int = 0
+    # The count of nodes is that thread's own.
+    thread: threading.Thread | None = None
     sequence: int | None = None
     # The step and the models' generation at its last audit.
     audited_step: int = 0
     audited_generation: int = -1
-    # Its groups' sizes and its tensors' shapes at its last step, and the ids of those tensors.
+    # Its groups' sizes and its tensors' shapes at its last step, whether they were new then, and those tensors' ids.
     layout: list[object] = field(default_factory=list)
+    changed: bool = False
     held: set[int] = field(default_factory=set)
     # The names that its tensors had before the model dropped them, by id. It keeps them alive, so the ids hold.
     dropped: dict[int, str] = field(default_factory=dict)

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradwatch.probes.memory.allocator import Device
 from gradwatch.probes.memory.limits import Limit
-from gradwatch.records import DeviceMemory, HostMemory, StepRecord
+from gradwatch.records import DeviceMemory, HostMemory
 from gradwatch.tracking.trend import Rise, Trend
 from gradwatch.wording import size
 
@@ -40,29 +41,31 @@ class Outlook:
 
 
 class DeviceOutlook(Outlook):
-    def __init__(self, device: str) -> None:
-        super().__init__(device)
+    def __init__(self, device: Device) -> None:
+        super().__init__(device.name)
+        self.hardware = device
         self.activations = 0
         # The latest steps in which the allocator retried, and did not run out.
         self.retried: deque[int] = deque(maxlen=8)
         self.last: DeviceMemory | None = None
         self._step_peak: int | None = None
 
-    def add(self, record: StepRecord, memory: DeviceMemory, outside: int) -> bool:
+    def add(self, step: int, time: float, memory: DeviceMemory) -> bool:
         last, self.last, limit = self.last, memory, memory.limit_bytes
-        self.recent.append((record.step, memory.allocated_bytes))
+        self.recent.append((step, memory.allocated_bytes))
         # torch's peak is a record since the last reset. It tells of this step only if it moved, and not even then
         # if the step probed for the limit. Behind an old record, the activations are the best guess.
         peak = memory.allocated_bytes + self.activations
         if last and memory.peak_bytes and memory.peak_bytes != last.peak_bytes and memory.ooms == last.ooms:
             peak = self._step_peak = memory.peak_bytes
-        if news := self.trend.add(record.step, record.time, memory.allocated_bytes, peak, limit):
+        if news := self.trend.add(step, time, memory.allocated_bytes, peak, limit):
+            outside = self.hardware.outside_bytes
             source = f"what {size(outside)} of other use leaves" if outside else "all that the allocator may take"
             self.prospect = Prospect(self.trend.rise, limit, source) if self.trend.rise and limit else None
         # The counters fall when the user resets them.
         retried = last and (memory.retries or 0) > (last.retries or 0) and (memory.ooms or 0) <= (last.ooms or 0)
         if retried and len(self.recent) > _WARM_UP_STEPS:
-            self.retried.append(record.step)
+            self.retried.append(step)
             return True
         return news
 
@@ -81,8 +84,8 @@ class HostOutlook(Outlook):
         self._everyone = Trend()
         self._limit: Limit | None = None
 
-    def add(self, record: StepRecord, memory: HostMemory, limit: Limit, surge: int) -> bool:
-        step, time, used = record.step, record.time, memory.used_bytes
+    def add(self, step: int, time: float, memory: HostMemory, limit: Limit, surge: int) -> bool:
+        used = memory.used_bytes
         self.recent.append((step, used))
         of_workers = False
         if memory.worker_bytes is not None and (memory.workers or self.worker_trend.rise):

@@ -33,6 +33,7 @@ class Leak:
     cap: int | None = None
     # What the line adds, if that is a plain variable.
     added: str | None = None
+    is_added_to: bool = False
 
 
 class Retained:
@@ -63,10 +64,10 @@ class Retained:
         sizes = Counter({device: amount * whole for device, amount in walked.saved_bytes.items()})
         return (walked.saved_tensors or 0) * whole, sizes
 
-    def largest(self, search: Search) -> list[Holding]:
+    def largest(self, search: Search) -> list[Leak]:
         """Every holder of an old graph, for a post-mortem."""
         holders, _ = graph_holders.find(search, self._graphs.marks.key, 1)
-        return [leak.holding for leak in self.leaks(search, holders, None)]
+        return self.leaks(search, holders, None)
 
     def leaks(self, search: Search, holders: list[GraphHolder], here: Site | None) -> list[Leak]:
         """One for each line that adds to holders."""
@@ -114,6 +115,7 @@ class Retained:
             inner_variable=first.trail.inner_variable(),
             cap=first.cap,
             added=next(iter(added)) if len(added) == 1 else None,
+            is_added_to=_adds(first, line),
         )
 
 

@@ -1,7 +1,7 @@
 """Starts searches of the heap and rations the time that they take."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
@@ -38,9 +38,15 @@ class Searcher:
 
     @contextmanager
     def search(
-        self, left_frames: Sequence[FrameType] = (), on_tensor: Callable[[Tensor, Trail], None] | None = None
+        self,
+        left_frames: Sequence[FrameType] = (),
+        on_tensor: Callable[[Tensor, Trail], None] | None = None,
+        counted: Iterable[int] = (),
     ) -> Iterator[Search]:
-        """`left_frames` are those of a traceback. Whatever the search finds must not outlive the block."""
+        """Whatever the search finds must not outlive the block.
+
+        `left_frames` are those of a traceback. `counted` are storages whose size is no holder's.
+        """
         models, started = self._models, time.thread_time()
         own = models.own_views()
         others = [view for view in models.views if view not in own]
@@ -50,6 +56,7 @@ class Searcher:
         with collector_paused():
             search = Search(stack, roots, models.parameter_ids, _USER_SECONDS, alone=alone(), barred=barred)
             search.on_tensor = on_tensor
+            search.counted.update(counted)
             try:
                 yield search.through_user_code()
             finally:

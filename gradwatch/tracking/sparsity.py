@@ -3,7 +3,7 @@
 import time
 
 from gradwatch.probes import zeros
-from gradwatch.probes.tensors import may_read_values
+from gradwatch.probes.values import may_read
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.sampling import Sampler
 
@@ -28,8 +28,8 @@ class Sparsity:
         if not (changed or self.wants_steps or sampler.due(step) or step - self.step >= sampler.interval):
             return
         self.share, self.step, self.wants_steps = None, step, max(self.wants_steps - 1, 0)
-        if may_read_values():
-            parameters = self._models.parameters()
+        parameters = self._models.parameters()
+        if may_read(*parameters.values()):
             masks = zeros.masks(parameters, self._models.buffers())
             self.shares, self.masked = zeros.shares(parameters, masks), set(masks)
             if total := sum(parameters[name].numel() for name in self.shares):

@@ -9,6 +9,7 @@ import torch
 from gradwatch.probes.frames import Locator, Position
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.models import ModelView
+from gradwatch.tracking.node_count import NodeCount
 from gradwatch.tracking.optimizers import TrackedOptimizer
 
 
@@ -43,11 +44,11 @@ class Step:
         self.without_overrides = torch._C.DisableTorchFunction()
         # From a step's first event until the optimizer call that closes it returns.
         self.open = False
+        self.opened_at = 0
         self.sampled = False
         self.sampling_seconds = 0.0
         self.started: float | None = None
-        # Autograd's node counter when the last step closed.
-        self.sequence = sequence
+        self.nodes = NodeCount(sequence or 0)
         self.backwards = 0
         self.locator = Locator()
         self.backward_position: Position | None = None
@@ -67,6 +68,10 @@ class Step:
         # The id of the first module that was called, and the modules that calls have covered since the last poll.
         self.first_called = 0
         self.modules_called = 0
+        # On an accelerator: how often that module has been called again, in this step and in earlier ones.
+        self.batches_begun = 0
+        self.earlier_batches = 0
+        self.next_batch_read = 0
 
         # The forwards with a graph since the last backward or step. A batch ends when its first module runs again.
         self.forwards = 0

@@ -184,6 +184,8 @@ def _fit(parts: list[list[_Bucket]], now: int, time: float) -> Rise | None:
         for bucket in part
     )
     growth = rate * (now - since) + floors[-1] - floors[0] - jump
+    # A rise that began after the first part has not climbed all the way along its slope.
+    growth = min(growth, floors[-1] - min([bucket[2] for bucket in parts[0]]))
     rate += sum(strays) / len(strays) / width
     if growth < _LEAST_GROWTH or rate <= 0:
         return None

@@ -6,13 +6,11 @@ autograd's counter, and marks those of past steps. From then on they are retaine
 
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from itertools import pairwise
 
-from gradwatch.probes import graph
+from gradwatch.probes import graph, node_ages
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.tensors import Node
-from gradwatch.records import StepRecord
 from gradwatch.tracking import graph_holders
 from gradwatch.tracking.graphs import Graphs
 from gradwatch.tracking.search import Searcher
@@ -38,16 +36,17 @@ class UnmarkedGraphs:
     def is_due(self, step: int) -> bool:
         return step >= self._next_step or time.monotonic() - self._last_time > _LONGEST_PAUSE_SECONDS
 
-    def look(self, step: Step, recent: Sequence[StepRecord]) -> None:
-        """Call it as a walked step closes. `recent` are the steps before it."""
-        if not recent or step.sequence is None or not step.walked:
+    def look(self, step: Step) -> None:
+        """Call it as a walked step closes."""
+        starts = list(step.nodes.starts)
+        if len(starts) < 2 or not step.walked:
             return
-        self._next_step, self._last_time = 2 * recent[-1].step, time.monotonic()
-        built = [record.nodes_built or 0 for record in reversed(recent)]
-        # The counter is a thread's own. The first step's count includes whatever came before it.
-        if not alone() or max(built[:-1], default=0) <= step.walked.operations or not self._searcher.affordable():
+        self._next_step, self._last_time = 2 * (step.number - 1), time.monotonic()
+        # The first step's count includes whatever came before it.
+        most_built = max((end - start for start, end in pairwise(starts[1:])), default=0)
+        all_used = most_built <= step.walked.operations and not step.nodes.on_other_threads
+        if not alone() or all_used or not self._searcher.affordable():
             return
-        starts = [step.sequence - nodes for nodes in accumulate(built, initial=0)][::-1]
         made: dict[int, Mark] = {}
         with self._searcher.search() as search:
             deadline = time.thread_time() + _SECONDS
@@ -59,7 +58,7 @@ class UnmarkedGraphs:
     def _mark(self, walk: graph.Walk, starts: list[int], made: dict[int, Mark]) -> None:
         marks = self._graphs.marks
         known = walk.marks(marks.key)
-        dated = _by_step(walk.nodes, starts) if all(mark.found_late for mark in known) else {}
+        dated = _by_step(walk, starts) if all(mark.found_late for mark in known) else {}
         counted = {mark.step for mark in known}
         for age, node in dated.items() if len(dated) >= _FEWEST_STEPS else ():
             if (past := self._graphs.round - age) not in counted:
@@ -70,7 +69,7 @@ class UnmarkedGraphs:
                 marks.put(node, made[past])
 
 
-def _by_step(nodes: Sequence[Node], starts: list[int]) -> dict[int, Node]:
+def _by_step(walk: graph.Walk, starts: list[int]) -> dict[int, Node]:
     """One node from each past step, by that step's age. `starts` ends with the start of the step that is closing."""
-    places = ((bisect_right(starts, node._sequence_nr()), node) for node in nodes)
+    places = ((bisect_right(starts, date), node) for node, date in node_ages.dates(walk).items())
     return {len(starts) - place: node for place, node in places if 0 < place < len(starts)}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradwatch.probes.tensors import checksum, is_zero, read_grad, some_of, version_of
+from gradwatch.probes.tensors import read_grad, version_of
+from gradwatch.probes.values import checksum, is_zero, may_read, some_of
 
 # The steps over which a suspect's values are compared.
 _STRIKES = 3
@@ -31,10 +32,14 @@ class Unstepped:
         return name in self._suspects
 
     def strike(self, step: int, uncovered: Mapping[str, Tensor], leaf_ids: Collection[int]) -> bool:
-        """True while some suspect needs more steps."""
+        """True while some suspect needs more steps. Steps on which values cannot be read count for nothing."""
         new_step, self._step = step != self._step, step
         with_gradient = [name for name, each in uncovered.items() if each.is_leaf and read_grad(each) is not None]
         compared = set(some_of(with_gradient))
+        if not may_read(*map(uncovered.__getitem__, with_gradient)):
+            for name in with_gradient:
+                self._suspects.setdefault(name, _Suspect(id(uncovered[name])))
+            return False
         for name in with_gradient:
             tensor, suspect = uncovered[name], self._suspects.get(name)
             if suspect is None or suspect.identity != id(tensor):

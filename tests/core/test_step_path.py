@@ -1,8 +1,5 @@
 import contextlib
 import dataclasses
-import os
-import sys
-from collections import Counter
 
 import pytest
 import torch
@@ -16,7 +13,7 @@ from gradwatch.core.dispatch import Dispatcher
 from gradwatch.probes import dynamo
 from gradwatch.records import ShapeChange
 from gradwatch.tracking.search import Searcher
-from tests.kit import loss_of, mlp, operators_run, replace_units, slice_units, step, train
+from tests.kit import counting_calls, loss_of, mlp, operators_run, replace_units, slice_units, step, train
 from tests.support import needs_saved_tensors
 
 
@@ -178,22 +175,6 @@ def test_ordinary_steps_see_what_sampled_ones_do(events):
     assert records == all_records
     # Only a walk can see a misfit in a backward that does not trip over it.
     assert findings == all_findings or "resize_before_backward" in events
-
-
-@contextlib.contextmanager
-def counting_calls():
-    """Of Python functions in gradwatch, by name."""
-    calls, package = Counter(), os.path.dirname(gradwatch.__file__)
-
-    def count(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.startswith(package):
-            calls[frame.f_code.co_name] += 1
-
-    sys.setprofile(count)
-    try:
-        yield calls
-    finally:
-        sys.setprofile(None)
 
 
 def five_layers():

@@ -103,6 +103,8 @@ class FakeCuda:
             (torch.cuda, "_initialized", True),
             (torch.cuda, "_cached_device_count", None),
             (torch.cuda, "default_generators", tuple(torch.Generator() for _ in self.gpus)),
+            (torch.cuda, "_exchange_device", self._switch),
+            (torch.cuda, "_maybe_exchange_device", self._switch_back),
             (torch.cuda, "_get_device_properties", self._properties),
             (torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", self._is_capturing),
             # A CUDA build would ask the missing driver, although the model is on the CPU.
@@ -139,6 +141,15 @@ class FakeCuda:
     def _touch(self, call, index):
         self.touched.add((call, index))
         return self.gpus[index]
+
+    def _switch(self, index):
+        self._touch("switch", index)
+        return self._switch_back(index)
+
+    def _switch_back(self, index):
+        """It makes no context."""
+        before, self.current_device = self.current_device, index
+        return before
 
     def _properties(self, index):
         gpu = self._touch("properties", index)

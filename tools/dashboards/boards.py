@@ -42,7 +42,7 @@ def fleet() -> Dashboard:
     health = {3: ("critical", "red"), 2: ("warning", "orange"), 1: ("a probe is off", "yellow"), 0: ("ok", "green")}
     by_run = {
         "Retained graphs": ("Healthy runs stay at 0 to 2.", "short", runs.now("retained_graphs")),
-        "GPU memory": ("Allocated on the fullest device of each run.", "bytes", runs.now("cuda_allocated_bytes")),
+        "GPU memory": ("Allocated on the fullest device of each run.", "bytes", runs.now("device_allocated_bytes")),
         "Host memory": ("The largest rank of each run, with its workers.", "bytes", runs.now("host_used_bytes")),
     }
     rows: dict[str, list[Panel]] = {
@@ -78,7 +78,7 @@ def run() -> Dashboard:
     rows: dict[str, list[Panel]] = {
         "Findings": _summary(),
         "Memory": _memory(),
-        "CUDA allocator": _allocator(),
+        "Device allocator": _allocator(),
         "Autograd graph": _graphs(),
         "Speed": _speed(),
         "GPU": _gpu(),
@@ -194,7 +194,7 @@ def _summary() -> list[Panel]:
 
 def _memory() -> list[Panel]:
     return [
-        _against_limit("GPU memory", 'device!="cpu"', "rank, device", "cuda_allocated_bytes", "cuda_limit_bytes"),
+        _against_limit("GPU memory", 'device!="cpu"', "rank, device", "device_allocated_bytes", "device_limit_bytes"),
         _against_limit("Host memory", 'device="cpu"', "rank", "host_used_bytes", "host_limit_bytes"),
     ]
 
@@ -216,27 +216,27 @@ def _against_limit(title: str, device: str, by: str, used_metric: str, limit_met
 
 def _allocator() -> list[Panel]:
     ranks = CHOSEN_RANKS
-    cached = f"{ranks.now('cuda_reserved_bytes')} - {ranks.now('cuda_allocated_bytes')}"
+    cached = f"{ranks.now('device_reserved_bytes')} - {ranks.now('device_allocated_bytes')}"
     return [
         _largest(
             "Allocated and reserved",
             "What tensors occupy, and what the allocator holds.",
             "bytes",
-            {"allocated": "cuda_allocated_bytes", "reserved": "cuda_reserved_bytes", "peak": "cuda_peak_bytes"},
+            {"allocated": "device_allocated_bytes", "reserved": "device_reserved_bytes", "peak": "device_peak_bytes"},
         ),
         graph(
             "Reserved but free",
             "Cached memory. With retries, a lot of it means fragmentation.",
             "bytes",
-            {"cached": f"max({cached})", "in split blocks": f"max({ranks.now('cuda_inactive_split_bytes')})"},
+            {"cached": f"max({cached})", "in split blocks": f"max({ranks.now('device_inactive_split_bytes')})"},
         ),
         graph(
             "Retries and failures",
             "Allocations a minute that flushed the cache, and that failed even then.",
             "short",
             {
-                "retries": f"max({ranks.rate('cuda_allocation_retries_total')}) * 60",
-                "out of memory": f"max({ranks.rate('cuda_ooms_total')}) * 60",
+                "retries": f"max({ranks.rate('device_allocation_retries_total')}) * 60",
+                "out of memory": f"max({ranks.rate('device_ooms_total')}) * 60",
             },
         ),
     ]
@@ -309,7 +309,7 @@ def _spread(series: str) -> dict[str, str]:
 def _ranks() -> list[Panel]:
     ranks = CHOSEN_RANKS
     compared = {
-        "GPU memory by rank": ("bytes", ranks.now("cuda_allocated_bytes")),
+        "GPU memory by rank": ("bytes", ranks.now("device_allocated_bytes")),
         "Host memory by rank": ("bytes", ranks.now("host_used_bytes")),
         "Retained graphs by rank": ("short", ranks.now("retained_graphs")),
         "Step time by rank": ("s", ranks.step_seconds()),

@@ -1,5 +1,6 @@
 """PromQL pieces that every panel shares."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 WATCH = "instance, run, rank, model"
@@ -15,10 +16,10 @@ class Scope:
         return f"gradwatch_{metric}{{{', '.join((self.matchers, *matchers))}}}"
 
     def now(self, metric: str, *matchers: str) -> str:
-        return self.fresh(self.raw(metric, *matchers))
+        return self.fresh(_either(metric, lambda name: self.raw(name, *matchers)))
 
     def rate(self, metric: str) -> str:
-        return self.fresh(f"rate({self.raw(metric)}[$__rate_interval])")
+        return self.fresh(_either(metric, lambda name: f"rate({self.raw(name)}[$__rate_interval])"))
 
     def fresh(self, expression: str) -> str:
         """A Pushgateway serves a dead job's last values, which would draw as a flat line."""
@@ -26,6 +27,13 @@ class Scope:
 
     def step_seconds(self) -> str:
         return f"{self.rate('step_seconds_total')} / ({self.rate('steps_total')} > 0)"
+
+
+def _either(metric: str, query: Callable[[str], str]) -> str:
+    """Jobs with an older agent, and the history that they left, have only the "cuda_" series."""
+    if not metric.startswith("device_"):
+        return query(metric)
+    return f"({query(metric)} or {query(metric.replace('device_', 'cuda_', 1))})"
 
 
 ALL_RUNS = Scope('job=~"$job", instance=~"$instance"')

@@ -74,7 +74,8 @@ class Search:
         self._alone = alone
         self._in_libraries = False
         self._seen = set(barred)
-        self._storages: set[int] = set()
+        # The storages and arrays whose size has been counted.
+        self.counted: set[int] = set()
         self._layouts: dict[int, Layout] = {}
         self._queue: deque[tuple[Place, Trail]] = deque()
 
@@ -325,10 +326,10 @@ class Search:
             place.last_payload = array
 
     def _is_new(self, place: Place, memory: int) -> bool:
-        if memory in self._storages:
+        if memory in self.counted:
             place.repeats += 1
             return False
-        self._storages.add(memory)
+        self.counted.add(memory)
         return True
 
 

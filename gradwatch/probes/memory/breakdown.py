@@ -9,41 +9,40 @@ from typing import Any
 import torch
 
 from gradwatch.interrupts import pass_on
+from gradwatch.probes.tensors import tensors_in
 from gradwatch.records import MemoryCategory, MemoryUse
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
+Groups = Mapping[MemoryCategory, Sequence[torch.Tensor]]
 
-def measure(
+
+def group(
     parameters: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]
-) -> list[MemoryUse]:
-    """Memory that two tensors share is counted for the first."""
-    seen: set[tuple[torch.device, int]] = set()
+) -> Groups:
     known = set(map(id, parameters))
     # Master weights, and parameters that the model has dropped.
-    extra = [
-        tensor
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for tensor in group["params"]
-        if id(tensor) not in known
-    ]
+    extra = [tensor for optimizer in optimizers for tensor in tensors_in(optimizer) if id(tensor) not in known]
     state = _tensors_in([list(optimizer.state.values()) for optimizer in optimizers])
-    uses: list[MemoryUse] = []
     # A subclass or a mode must not see these reads.
     with torch._C.DisableTorchFunction():
         # Reading `.grad` of a non-leaf warns.
         gradients = [tensor.grad for tensor in (*parameters, *extra) if tensor.is_leaf]
-        groups: dict[MemoryCategory, Iterable[torch.Tensor | None]] = {
-            "parameters": parameters,
-            "gradients": gradients,
-            "optimizer": [*extra, *state],
-            "buffers": buffers,
-        }
+    return {
+        "parameters": parameters,
+        "gradients": [gradient for gradient in gradients if gradient is not None],
+        "optimizer": [*extra, *state],
+        "buffers": buffers,
+    }
+
+
+def measure(groups: Groups) -> list[MemoryUse]:
+    """Memory that two tensors share is counted for the first."""
+    seen: set[tuple[torch.device, int]] = set()
+    with torch._C.DisableTorchFunction():
         totals = {category: _total(tensors, seen) for category, tensors in groups.items()}
-    for device in sorted({device for total in totals.values() for device in total}, key=str):
-        uses += [MemoryUse(str(device), category, total[device]) for category, total in totals.items()]
-    return uses
+    devices = sorted({device for total in totals.values() for device in total}, key=str)
+    return [MemoryUse(str(device), category, total[device]) for device in devices for category, total in totals.items()]
 
 
 def complete(
@@ -64,11 +63,9 @@ def complete(
     return (*named, *(MemoryUse(device, "activations", amount) for device, amount in activations.items()), *other)
 
 
-def _total(tensors: Iterable[torch.Tensor | None], seen: set[tuple[torch.device, int]]) -> Counter[torch.device]:
+def _total(tensors: Iterable[torch.Tensor], seen: set[tuple[torch.device, int]]) -> Counter[torch.device]:
     total: Counter[torch.device] = Counter()
     for tensor in tensors:
-        if tensor is None:
-            continue
         for part in (tensor,) if type(tensor) in _PLAIN and tensor.layout is torch.strided else _dense_parts(tensor):
             try:
                 address, amount = part.data_ptr(), part.nbytes

@@ -16,10 +16,12 @@ from gradwatch.probes import frames
 _EVENTS = 5000
 _BATCH_SIZE_FINDERS = ("accelerate.utils.memory", "tuner.batch_size_scaling")
 _SIGNS = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+    r"\b(?P<backend>[A-Z][A-Z0-9_]+)( backend| error:)? out of memory|(CU|HIP)(BLAS|DNN)_STATUS_ALLOC_FAILED"
     r"|(?P<host>DefaultCPUAllocator: (can't allocate|not enough) memory)"
 )
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50, "EiB": 2**60}
+# MPS has written these for the same powers of two.
+_UNITS |= {"KB": 2**10, "MB": 2**20, "GB": 2**30}
 _SIZE = rf"(\d+(?:\.\d*)?) ({'|'.join(_UNITS)})"
 
 
@@ -66,7 +68,7 @@ def save_snapshot(path: Path) -> None:
 
 @dataclass(frozen=True)
 class Shortage:
-    """What the error says of the moment it was raised. `device` is "cuda" where it names no index."""
+    """What the error says of the moment it was raised. `device` lacks the index, or is empty, where it does."""
 
     device: str
     requested: int | None = None
@@ -97,10 +99,11 @@ def recognise(error: BaseException) -> Shortage | None:
         return Shortage("cpu", requested)
     if not sign and type(error).__name__ != "OutOfMemoryError":
         return None
-    family = {"XPU": "xpu", "MPS backend": "mps"}.get(sign[1] if sign else "", "cuda")
+    # ROCm's devices go by the name of CUDA.
+    family = (sign["backend"] or "cuda").lower().replace("hip", "cuda") if sign else "cuda" * ("on device" in text)
     index = re.search(r"(?:GPU|on device) (\d+)", text)
     return Shortage(
-        f"{family}:{index[1]}" if index else family,
+        f"{family}:{index[1]}" if index and family else family,
         requested,
         free=_amount(rf"of which {_SIZE} is free", text),
         allocated=_amount(rf"{_SIZE} is allocated by PyTorch", text),

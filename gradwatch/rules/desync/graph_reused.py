@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from gradwatch.probes import frames, graph
+from gradwatch.probes import frames, graph, node_ages
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.tensors import Node
@@ -75,7 +75,7 @@ class GraphReused(Rule):
     def _explain(self, step: Step, walk: Walk) -> Finding:
         backward, earlier = frames.user_site(), frames.site_at(step.earlier_backward_position)
         # Where the graph of this step meets that of an earlier one.
-        old = {node for node in walk.nodes if graph.made_before(node, step.sequence or 0)}
+        old = {node for node, date in node_ages.dates(walk).items() if date < step.nodes.starts[-1]}
         frontier = {child for node in walk.nodes if node not in old for child, _ in node.next_functions if child in old}
         frontier.update(old.intersection(walk.nodes[:1]))
         order = {node: index for index, node in enumerate(walk.nodes)}

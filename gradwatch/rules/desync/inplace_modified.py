@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from math import inf
 
 from torch import Tensor
 
-from gradwatch.probes import frames, graph
+from gradwatch.probes import frames, graph, node_ages
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.holders import source
 from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.tensors import shape_of, storage_keys, tensors_in
 from gradwatch.records import Finding, Kind, Shape, Site
 from gradwatch.rules.base import Failure, Rule, Step
+from gradwatch.tracking.optimizers import TrackedOptimizer
 from gradwatch.wording import agree, names
 
 KIND = Kind(
@@ -37,7 +39,7 @@ class InplaceModified(Rule):
     def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
         if not failure.backward or _SIGN not in failure.text:
             return ()
-        finding, failure.explained = self._explain(failure.backward.walk, failure.text), True
+        finding, failure.explained = self._explain(step, failure.backward.walk, failure.text), True
         self.report({finding.subject: finding})
         self.wake()
         return [finding]
@@ -45,7 +47,7 @@ class InplaceModified(Rule):
     def step_closed(self, step: Step) -> None:
         self.report({})
 
-    def _explain(self, walk: Walk, text: str) -> Finding:
+    def _explain(self, step: Step, walk: Walk, text: str) -> Finding:
         backward = frames.user_site()
         match = re.search(r"\[[\w.]+ \[([\d, ]*)\]\]", text)
         shape = tuple(map(int, re.findall(r"\d+", match[1]))) if match else None
@@ -63,11 +65,11 @@ class InplaceModified(Rule):
             for tracked, optimizer in self.run.optimizers.live()
             if (held := _names_in(named, tensors_in(optimizer)))
         ]
-        stepped = [
-            pair for pair in holders if any(graph.made_before(node, pair[0].sequence or 0) for node, *_ in refused)
-        ]
+        dates = node_ages.dates(walk)
+        saved_at = min((dates[node] for node, *_ in refused if node in dates), default=inf)
+        stepped = [pair for pair in holders if _last_step(pair[0], step) > saved_at]
         if stepped:
-            tracked, held = max(stepped, key=lambda pair: pair[0].sequence or 0)
+            tracked, held = max(stepped, key=lambda pair: _last_step(pair[0], step))
             twin = next((other.title for other, _ in holders if other is not tracked), None)
             return _stepped(held, tracked.title, twin, frames.site_at(tracked.position), backward)
         names, write = list(named), None
@@ -102,6 +104,13 @@ class InplaceModified(Rule):
             found = [each for each in writes if each.function == "forward"]
             found = found or [each for each in statements if "inplace" in each.uses]
         return found[0].site() if found else None
+
+
+def _last_step(tracked: TrackedOptimizer, step: Step) -> float:
+    """By this thread's count of nodes. Another thread's count says nothing, so the count of steps stands in."""
+    if tracked.thread is step.thread:
+        return tracked.sequence or 0
+    return inf if tracked.thread and (tracked.last_step or 0) >= step.opened_at else 0
 
 
 def _names_in(named: dict[str, Tensor], tensors: list[Tensor]) -> list[str]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from gradwatch.probes import frames
 from gradwatch.probes.models import join
+from gradwatch.probes.replicas import family
 from gradwatch.probes.tensors import shape_of, version_of
 from gradwatch.records import Finding, Kind, Shape, ShapeChange
 from gradwatch.rules.base import Backward, Failure, Rule, Step
@@ -92,11 +93,12 @@ class LayerMismatch(Rule):
         self.wake(after=steps)
 
     def _explain(self, error: Exception, text: str) -> Finding | None:
-        name_of = {id(module): name for name, module in self.run.models.modules()}
-        failed = next((module for module in frames.selves(frames.error_frames(error)) if id(module) in name_of), None)
-        if failed is None or not _SIZE_WORDS.search(text) or "out of memory" in text:
+        known = {family(module): (name, module) for name, module in self.run.models.modules()}
+        running = map(family, frames.selves(frames.error_frames(error)))
+        innermost = next((known[key] for key in running if key in known), None)
+        if innermost is None or not _SIZE_WORDS.search(text) or "out of memory" in text:
             return None
-        layer, sizes = name_of[id(failed)], _resizings(self._suspects.values())
+        (layer, failed), sizes = innermost, _resizings(self._suspects.values())
         numbers = set(map(int, re.findall(r"\d+", text)))
         # A flatten multiplies the sizes.
         related = {
@@ -113,8 +115,7 @@ class LayerMismatch(Rule):
         edited = [name for name, edit in self._suspects.items() if _resizings([edit]).keys() & related]
         how = self.run.models.provenance(edited, frames.error_site(error))
         title = layer or type(failed).__name__
-        finding = _finding(leftovers, title, how) if leftovers else _unplaced(title, how)
-        return finding
+        return _finding(leftovers, title, how) if leftovers else _unplaced(title, how)
 
     def _look_for_bookkeeping(self) -> None:
         """Per-unit bookkeeping, such as a mask or a tally, is used outside forward, where no hook sees it fail."""

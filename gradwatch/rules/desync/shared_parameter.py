@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from gradwatch.probes import frames
-from gradwatch.probes.tensors import checksum, is_zero, read_grad
+from gradwatch.probes.tensors import read_grad
+from gradwatch.probes.values import checksum, is_zero
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step, Update
 from gradwatch.tracking.optimizers import TrackedOptimizer

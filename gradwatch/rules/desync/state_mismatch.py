@@ -1,14 +1,16 @@
 """Optimizer state does not fit its parameter."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.probes import shapes
+from gradwatch.probes import frames, shapes
+from gradwatch.probes.global_hooks import STEP_WRAPPER
 from gradwatch.probes.shapes import Misfit
-from gradwatch.records import Finding, Kind
-from gradwatch.rules.base import Backward, Step, Update
+from gradwatch.records import Finding, Kind, Site
+from gradwatch.rules.base import Backward, Failure, Step, Update
 from gradwatch.rules.desync.misfits import MisfitRule, names_of
 from gradwatch.tracking.edits import Provenance
 from gradwatch.tracking.optimizers import TrackedOptimizer
@@ -20,7 +22,7 @@ KIND = Kind(
     summary="Optimizer state does not fit its parameter",
     meaning=(
         "A parameter was resized, or a checkpoint of another size was loaded, and the optimizer's momentum or moments "
-        "have the old shape."
+        "have the old shape. Or the model was moved to another device, and the state stayed behind."
     ),
     harm='The step fails with "The size of tensor a must match the size of tensor b"; a fused one may corrupt memory.',
     before="layer.weight.data = layer.weight.data[keep]",
@@ -30,6 +32,8 @@ KIND = Kind(
         "only state that has one of the parameter's former shapes is reported."
     ),
 )
+
+_MIXED_DEVICES = re.compile(r"same device|two devices|is on \w+(:\d+)?, different from|must be on|should be on", re.I)
 
 
 class StateMismatch(MisfitRule):
@@ -47,7 +51,28 @@ class StateMismatch(MisfitRule):
             if finding.subject in update.parameters and scope != str(update.tracked.number):
                 self.judge(scope, None)
         self._compare(update.tracked, update.optimizer, update.parameters)
-        step.expects_error |= bool(self.wrong)
+        # A hook of the user's may yet fetch state that is kept on the host, so only the error proves that it is lost.
+        away = any(shapes.state_elsewhere(update.optimizer, tensor) for tensor in update.parameters.values())
+        step.expects_error |= bool(self.wrong) or away
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        if failure.phase == "update":
+            self._explain_devices(failure.error, failure.text)
+        return super().failed(step, failure)
+
+    def closed(self, step: Step, error: BaseException | None) -> None:
+        """A layer that was moved by itself changes nothing that every step looks at."""
+        if isinstance(error, RuntimeError) and not self.wrong:
+            self._explain_devices(error, Failure("update", error).text)
+
+    def _explain_devices(self, error: Exception, text: str) -> None:
+        in_update = any(frame.f_code is STEP_WRAPPER for frame in (*frames.error_frames(error), *frames.stack()))
+        for tracked, optimizer in self.run.optimizers.live() if in_update and _MIXED_DEVICES.search(text) else ():
+            held = self.run.models.held_by(optimizer)
+            away = {name: state for name, each in held.items() if (state := shapes.state_elsewhere(optimizer, each))}
+            if away:
+                site = frames.site_at(tracked.position)
+                self.judge(str(tracked.number), _left_behind(away, held, tracked.title, site))
 
     def _compare(self, tracked: TrackedOptimizer, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
         trainable = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
@@ -66,3 +91,14 @@ def _finding(misfits: Sequence[Misfit], optimizer: str, provenance: Provenance) 
         "or build a new optimizer"
     )
     return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=provenance.notes())
+
+
+def _left_behind(
+    away: Mapping[str, Mapping[object, Tensor]], parameters: Mapping[str, Tensor], optimizer: str, site: Site | None
+) -> Finding:
+    first, *others = away
+    key, state = max(away[first].items(), key=lambda item: item[1].dim())
+    message = f"`{first}` is on {parameters[first].device} but its {key} in {optimizer} is on {state.device}"
+    message += f"; likewise {names(others)}" if others else ""
+    fix = "move the model before you build the optimizer or load its state, or call watch.resync() after the move"
+    return KIND.finding("critical", first, message, fix=fix, site=site)

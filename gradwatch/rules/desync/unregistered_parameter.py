@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from gradwatch.probes import frames, graph, temporary_hooks
 from gradwatch.probes.holders import source
 from gradwatch.probes.models import join, named_modules
-from gradwatch.probes.tensors import checksum, is_distributed, is_tensor, node_of, tensors_in, witness
+from gradwatch.probes.tensors import is_distributed, is_tensor, node_of, tensors_in, witness
+from gradwatch.probes.values import checksum, may_read
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Backward, Rule, Step
 from gradwatch.wording import agree, names
@@ -121,11 +122,15 @@ class UnregisteredParameter(Rule):
                 unregistered.pop(id(tensor), None)
         if not unregistered and not self._suspects:
             return
-        number, found = step.number, set()
+        number, found, unread = step.number, set(), set()
         for path, form, tensor in self._held(unregistered) if unregistered else ():
             if path not in found:
                 found.add(path)
-                self._strike(path, form, (witness(tensor), checksum(tensor)), None, number)
+                # Only its values show that it is not updated by hand.
+                if may_read(tensor):
+                    self._strike(path, form, (witness(tensor), checksum(tensor)), None, number)
+                else:
+                    unread.add(path)
         for key, (path, site) in self._built.items():
             if key in unregistered and path not in found:
                 found.add(path)
@@ -140,7 +145,8 @@ class UnregisteredParameter(Rule):
             for path, each in self._suspects.items()
             if path in found or (fresh if each.form == "built" else number - each.step < 2)
         }
-        pending = any(each.strikes < _STRIKES and not each.changes for each in self._suspects.values())
+        readable = (each for path, each in self._suspects.items() if path not in unread)
+        pending = any(each.strikes < _STRIKES and not each.changes for each in readable)
         self._wants_hook = fresh and self._hooks_set < _MOST_HOOKS + number.bit_length()
         self._unsettled = self._wants_hook or pending
         self._publish()

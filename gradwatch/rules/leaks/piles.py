@@ -11,7 +11,8 @@ def severity(pile: Pile) -> Severity:
 
 
 def growth_notes(pile: Pile) -> list[str]:
-    notes = [f"it has grown by {size(pile.holding.bytes_per_step or 0)} a step since step {pile.since}"]
+    when = "a batch, while no step was taken" if pile.per_batch else f"a step since step {pile.since}"
+    notes = [f"it has grown by {size(pile.holding.bytes_per_step or 0)} {when}"]
     if pile.inner_variable:
         notes.append(f"that is the variable `{pile.inner_variable}`")
     if pile.capped_bytes is not None:

@@ -43,5 +43,7 @@ def _finding(pile: Pile) -> Finding:
     elif pile.shown_bytes * 4 < holding.bytes and holding.bytes > 4096 * holding.tensors:
         notes.append(f"the tensors are views that show {size(pile.shown_bytes)} but keep their whole storages alive")
         fix = "store a .clone() of the slice, so that the rest can be freed"
+    elif pile.per_batch:
+        fix = "reduce each batch to the numbers that you need, or move it to the host with .cpu() before you keep it"
     message = f"`{holding.path}` holds {count(holding.tensors, 'tensor')} ({where}) and keeps growing"
     return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=notes)

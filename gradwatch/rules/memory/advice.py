@@ -1,5 +1,10 @@
 """Wording that the rules on memory share."""
 
+import torch
+
+from gradwatch.probes.memory.allocator import Allocator
+
+SMALLER_BATCH = "use a smaller batch with gradient accumulation, activation checkpointing or mixed precision"
 # The CUDA context and NCCL's buffers are outside the allocator too, and are no reason to blame a neighbour.
 _CROWDED_SHARE = 0.25
 
@@ -8,14 +13,26 @@ def place(device: str) -> str:
     return "host memory" if device == "cpu" else f"memory on {device}"
 
 
-def packing_advice(expandable: bool) -> str:
-    if expandable:
+def packing_advice(allocator: Allocator) -> str:
+    kind, settings = allocator.accelerator.kind, allocator.settings
+    settings.confirm()
+    variable = "PYTORCH_CUDA_ALLOC_CONF" if kind == "cuda" else "PYTORCH_ALLOC_CONF"
+    if kind == "mps" or not allocator.accelerator.has_detail:
+        return "pad batches to a few fixed shapes, and run the largest first"
+    if settings.expandable:
         return "expandable segments are already on; pad batches to a few fixed shapes, and run the largest first"
-    return "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes"
+    if settings.set_too_late:
+        return f"{variable} was set after torch had read it: set it in the shell, or before you import torch"
+    return f"set {variable}=expandable_segments:True, or pad batches to a few fixed shapes"
 
 
-def shrinking_advice(outside: int, limit: int) -> str:
-    smaller = "use a smaller batch with gradient accumulation, activation checkpointing or mixed precision"
-    if outside > _CROWDED_SHARE * (outside + limit):
-        return f"see with nvidia-smi what else uses this GPU, and move it; or {smaller}"
-    return f"{smaller}; allocator settings will not help"
+def crowding_advice(device: str, outside: int, limit: int) -> str:
+    """What to say before any other advice, if anything."""
+    if outside <= _CROWDED_SHARE * (outside + limit):
+        return ""
+    how = " with nvidia-smi" if device.startswith("cuda") and not torch.version.hip else ""
+    return f"see{how} what else uses this GPU, and move it; or "
+
+
+def stop_growing(path: str) -> str:
+    return f"stop `{path}` from growing: keep numbers (`.item()`), clear it, or cap its length"

@@ -1,15 +1,14 @@
-"""The CUDA allocator keeps emptying its cache to satisfy requests."""
+"""A device's allocator keeps emptying its cache to satisfy requests."""
 
-from gradwatch.probes.memory import cuda
 from gradwatch.records import DeviceMemory, Finding, Kind
 from gradwatch.rules.base import Rule, Step
-from gradwatch.rules.memory.advice import packing_advice, shrinking_advice
+from gradwatch.rules.memory.advice import SMALLER_BATCH, crowding_advice, packing_advice
 from gradwatch.wording import size
 
 KIND = Kind(
     "fragmentation",
     family="memory",
-    summary="The CUDA allocator keeps running out and retrying",
+    summary="The device's allocator keeps running out and retrying",
     meaning=(
         "The driver refused an allocation, so PyTorch gave back its cached blocks and tried again, and this keeps "
         "happening. Either the cache is full of pieces of the wrong size while tensors need much less, or tensors "
@@ -37,12 +36,13 @@ class Fragmentation(Rule):
         self._findings: dict[str, Finding] = {}
 
     def memory_changed(self, step: Step) -> None:
+        allocator = self.run.memory.allocator
         for device, outlook in self.run.memory.device_outlooks.items():
             recent = [number for number in outlook.retried if step.number - number < _WINDOW_STEPS]
             habitual = device in self._findings or len(recent) >= _STEPS_WITH_RETRIES
-            if habitual and step.number in recent and (memory := outlook.last):
-                outside = self.run.memory.allocator.devices[device].outside_bytes
-                self._findings[device] = _finding(memory, outlook.need(memory), outside, cuda.expandable_segments())
+            if allocator and habitual and step.number in recent and (memory := outlook.last):
+                outside, packing = outlook.hardware.outside_bytes, packing_advice(allocator)
+                self._findings[device] = _finding(memory, outlook.need(memory), outside, packing)
                 self.report(self._findings)
                 self.wake(after=2 * _WINDOW_STEPS)
 
@@ -53,18 +53,18 @@ class Fragmentation(Rule):
                 self.report(self._findings)
 
 
-def _finding(memory: DeviceMemory, peak: int, outside: int, expandable: bool) -> Finding:
+def _finding(memory: DeviceMemory, peak: int, outside: int, packing: str) -> Finding:
     """`peak` is what tensors need at the height of a step; `outside` is device memory that is not the allocator's."""
     limit = memory.limit_bytes or memory.reserved_bytes
     notes = [f"{memory.retries:,} retries so far; {size(memory.reserved_bytes)} is reserved"]
     if memory.inactive_split_bytes:
         notes.append(f"{size(memory.inactive_split_bytes)} is free only as parts of blocks that are still in use")
     if outside:
-        notes.append(f"{size(outside)} of the device is taken by other processes, the CUDA context and libraries")
+        notes.append(f"{size(outside)} of the device is taken by other processes, the context and libraries")
     if peak < _FULL_SHARE * limit:
-        cause, fix = "its cache is full, not the GPU", packing_advice(expandable)
+        cause, fix = "its cache is full, not the GPU", packing
     else:
-        cause, fix = "the GPU is full", shrinking_advice(outside, limit)
+        cause, fix = "the GPU is full", crowding_advice(memory.device, outside, limit) + SMALLER_BATCH
     message = (
         f"the allocator on {memory.device} keeps retrying because {cause}: "
         f"tensors peak at {size(peak)} of the {size(limit)} it can have"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gradwatch.records import Finding, Holding, Kind, Severity
 from gradwatch.rules.base import Rule, Step
-from gradwatch.rules.memory.advice import place
+from gradwatch.rules.memory.advice import place, stop_growing
 from gradwatch.tracking.outlook import Prospect
 from gradwatch.tracking.trend import Rise
 from gradwatch.wording import count, size
@@ -70,7 +70,7 @@ def _finding(level: Severity, device: str, prospect: Prospect, holders: Sequence
     growing.sort(key=lambda holder: -dict(holder.bytes_by_device)[device])
     fix = "save a checkpoint, then "
     if growing:
-        fix += f"stop `{growing[0].path}` from growing: keep numbers (`.item()`), clear it, or cap its length"
+        fix += stop_growing(growing[0].path)
     else:
         fix += "look for what is kept from every step; a leak finding, if there is one, names it"
     message = (

@@ -6,18 +6,23 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from types import FrameType
 
+from torch import nn
+
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames
-from gradwatch.probes.memory import cuda, oom
+from gradwatch.probes.memory import breakdown, in_flight, oom
 from gradwatch.probes.memory.oom import Shortage
-from gradwatch.records import Finding, Holding, Kind, MemoryUse, Site
+from gradwatch.probes.replicas import family
+from gradwatch.probes.tensors import Tally, node_of, read_grad, storage_keys
+from gradwatch.records import Finding, Holding, Kind, Severity
 from gradwatch.rules.base import Failure, Rule, Step
-from gradwatch.rules.memory.advice import packing_advice, place, shrinking_advice
-from gradwatch.tracking.trend import Rise
+from gradwatch.rules.memory.advice import packing_advice, place
+from gradwatch.rules.memory.post_mortem import PostMortem, Scene, Validation
 from gradwatch.wording import size
 
 KIND = Kind(
@@ -26,8 +31,8 @@ KIND = Kind(
     summary="The run ended with an out-of-memory error",
     meaning=(
         "An allocation failed and nothing recovered. The finding gives the request, what the memory was, its "
-        "largest holders by name and the recent trend, which tell a leak from a fragmented cache or a step that "
-        "is simply too large."
+        "largest holders by name and the recent trend, and its advice is about whichever takes the memory: a "
+        "variable, graphs kept in validation, the optimizer's state, a fragmented cache, or the activations."
     ),
     harm="All work since the last checkpoint is lost, and a restart dies the same way.",
     before="loss = model(batch).mean()  # the activations of 512 samples do not fit",
@@ -39,39 +44,18 @@ KIND = Kind(
     ),
 )
 
-# Growth of this share of the memory in use makes a leak the likeliest cause.
-_LEAK_SHARE = 0.1
-# Less free cache than this share of the memory in use is normal, and no setting wins it back.
-_STRANDED_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Scene:
-    """The state of the device on which the allocation failed."""
-
-    site: Site | None
-    used: int | None
-    limit: int | None
-    outside: int
-    expandable: bool
-    uses: Sequence[MemoryUse]
-    holders: Sequence[Holding]
-    rise: Rise | None
-    # The first and last (step, bytes in use) of the recent past.
-    recent: Sequence[tuple[int, int]]
-
 
 class OutOfMemory(Rule):
     kind = KIND
 
     def start(self) -> None:
         # An error that the user may yet survive, and the step that it broke.
-        self._unsettled: tuple[int, Shortage, Scene] | None = None
+        self._unsettled: tuple[int, Scene] | None = None
 
     def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
         # The holder search waits for the end: some loops skip a batch that does not fit many times an hour.
         if found := oom.find_in(failure.error):
-            self._unsettled = (step.number, *self._examine(*found))
+            self._unsettled = step.number, self._examine(step, *found)
         return ()
 
     def closed(self, step: Step, error: BaseException | None) -> None:
@@ -80,40 +64,7 @@ class OutOfMemory(Rule):
         finally:
             self.run.memory.history.stop()
 
-    def _examine(self, error: BaseException, shortage: Shortage) -> tuple[Shortage, Scene]:
-        guard, memory = self.run.guard, self.run.memory
-        guard.run("cuda", memory.allocator.survey)
-        devices = {each.device: each for each in memory.read_devices()[0]}
-        if shortage.device == "cuda" and devices:
-            shortage = replace(shortage, device=max(devices.values(), key=lambda each: each.reserved_bytes).device)
-        used = limit = None
-        outside = 0
-        if reading := devices.get(shortage.device):
-            used, limit = shortage.allocated or reading.allocated_bytes, reading.limit_bytes
-            device = memory.allocator.devices[shortage.device]
-            outside = device.outside_bytes
-            if shortage.free is not None and shortage.cached is not None:
-                outside = max(0, device.total_bytes - shortage.free - shortage.cached - used)
-        elif shortage.device == "cpu" and (host := memory.read_host()):
-            used, limit = host.process_bytes, host.limit_bytes
-        outlook = memory.host_outlook if shortage.device == "cpu" else memory.device_outlooks.get(shortage.device)
-        recent = list(outlook.recent) if outlook else []
-        # The last step's activations say nothing of a step that broke off; its own are part of `other`.
-        uses = memory.uses({}, self.run.kept_alive()[1], {shortage.device: used} if used else {})
-        return shortage, Scene(
-            site=frames.error_site(error) or frames.user_site(),
-            used=used,
-            limit=limit,
-            outside=outside,
-            expandable=cuda.expandable_segments(),
-            uses=uses,
-            holders=(),
-            rise=outlook.trend.rise if outlook else None,
-            recent=recent[:1] + recent[1:][-1:],
-        )
-
     def _post_mortem(self, step: Step, error: BaseException | None) -> None:
-        frames_left = frames.error_frames(error) if error else ()
         # torch.multiprocessing.spawn, and many scripts, catch the error and call sys.exit(1).
         leaving = sys.exc_info()[1]
         if error is None and isinstance(leaving, SystemExit) and leaving.code:
@@ -124,24 +75,89 @@ class OutOfMemory(Rule):
         found = oom.find_in(error)
         # detach() in a `finally` block cannot be told from one in an `except` block that goes on to retry.
         if seen := found or oom.find_in(leaving):
-            shortage, scene = self._examine(*seen)
+            scene, left = self._examine(step, *seen), frames.error_frames(seen[0])
         elif unsettled and unsettled[0] == step.number and (error or not threading.main_thread().is_alive()):
             # The process is ending, and whoever caught the error took no further step.
-            _, shortage, scene = unsettled
+            scene, left = unsettled[1], []
         else:
             return
+        outer = frames.error_frames(error) if error else []
+        searched = self.run.guard.run("post-mortem", self._largest, step, scene, left, outer) or ()
         # The search is cut short on a large heap, and may then miss a holder that is already known.
-        searched = self.run.guard.run("post-mortem", self._largest, frames_left) or ()
         holders = list({holder.path: holder for holder in (*self.run.holdings(), *searched)}.values())
-        finding = _finding(shortage, replace(scene, holders=holders), fatal=found is not None)
-        if found and self.run.settings.oom_snapshot and shortage.device.startswith("cuda"):
+        finding = _finding(replace(scene, holders=holders), fatal=found is not None)
+        if found and self.run.settings.oom_snapshot and finding.subject.startswith("cuda"):
             note = self.run.guard.run("snapshot", self._save_snapshot) or "snapshot: not saved"
             finding = replace(finding, notes=(*finding.notes, note))
-        self.report({shortage.device: finding})
+        self.report({finding.subject: finding})
 
-    def _largest(self, frames_left: Sequence[FrameType]) -> list[Holding]:
-        with self.run.search.search(frames_left) as search:
-            return [*self.run.retained.largest(search), *self.run.holders.largest(search)]
+    def _examine(self, step: Step, error: BaseException, shortage: Shortage) -> Scene:
+        memory, left = self.run.memory, frames.error_frames(error)
+        memory.find_accelerator({shortage.device.partition(":")[0] or "cpu"})
+        readings = {each.device: each for each in memory.peek() if each.device.startswith(shortage.device)}
+        if readings and shortage.device not in readings:
+            shortage = replace(shortage, device=max(readings.values(), key=lambda each: each.reserved_bytes).device)
+        device, used, limit, outside = shortage.device, shortage.allocated or 0, None, 0
+        outlook = memory.device_outlooks.get(device)
+        if outlook and (reading := readings.get(device)):
+            used, limit, outside = used or reading.allocated_bytes, reading.limit_bytes, outlook.hardware.outside_bytes
+            if shortage.free is not None and shortage.cached is not None:
+                outside = max(0, (outlook.hardware.total_bytes or 0) - shortage.free - shortage.cached - used)
+        elif device == "cpu" and (host := memory.read_host()):
+            used, limit = host.process_bytes, host.limit_bytes
+        history = memory.host_outlook if device == "cpu" else outlook
+        recent = list(history.recent) if history else []
+        groups, working = memory.model_tensors(), in_flight.tensors(left)
+        waiting = [each for each in groups["parameters"] if each.requires_grad and each.is_leaf]
+        pending = _bytes_on(device, {"gradients": [each for each in waiting if read_grad(each) is None]}).total()
+        batch = Tally(storage_keys(tensor for tensors in groups.values() for tensor in tensors))
+        for tensor in working:
+            if node_of(tensor) is None:
+                batch.add(tensor)
+        resting = next((each.allocated_bytes for each in memory.devices if each.device == device), None)
+        return Scene(
+            shortage,
+            site=frames.error_site(error),
+            phase=in_flight.phase(left),
+            validation=self._validation(step, left, builds_graph=any(map(node_of, working))),
+            used=used,
+            limit=limit,
+            outside=outside,
+            packing_advice=packing_advice(memory.allocator) if memory.allocator and shortage.cached else "",
+            model=_bytes_on(device, groups),
+            pending_gradients=pending,
+            resting=resting and max(0, resting - batch.bytes[device] - pending * bool(recent)),
+            rise=history.trend.rise if history else None,
+            recent=recent[:1] + recent[1:][-1:],
+        )
+
+    def _called(self, left: Sequence[FrameType]) -> nn.Module | None:
+        """The outermost watched module that was running."""
+        known = {family(module): module for _, module in self.run.models.modules()}
+        running = frames.selves(frame for frame in reversed(left) if frame.f_code.co_name == "_call_impl")
+        return next((known[key] for key in map(family, running) if key in known), None)
+
+    def _validation(self, step: Step, left: Sequence[FrameType], builds_graph: bool) -> Validation:
+        if step.batches and not step.training_modules:
+            key = step.first_module
+        elif builds_graph and (module := self._called(left)) is not None and not module.training:
+            key = id(module)
+        else:
+            return None
+        return "sure" if key in self.run.graphs.seen_training else None if step.backward_position else "likely"
+
+    def _largest(self, step: Step, scene: Scene, left: list[FrameType], outer: list[FrameType]) -> list[Holding]:
+        run = self.run
+        known = [*in_flight.tensors(left), *chain(*run.memory.model_tensors().values())]
+        with run.search.search([*left, *outer], counted=storage_keys(known)) as search:
+            leaks = run.retained.largest(search)
+            # Graphs that wait for a backward are activations, unless the loop has gone on to another batch.
+            if scene.validation or step.batches > 1 or (step.batches and id(self._called(left)) == step.first_module):
+                run.graphs.give_up_waiting(step)
+                leaks += [leak for leak in run.retained.largest(search) if leak.is_added_to or scene.validation]
+            # Of the variables that keep the same graphs, the one that collects them is the cause.
+            leaks = [leak for leak in leaks if leak.is_added_to] or leaks
+            return [*(leak.holding for leak in leaks), *run.holders.largest(search)]
 
     def _save_snapshot(self) -> str:
         if not oom.has_snapshots():
@@ -157,56 +173,17 @@ class OutOfMemory(Rule):
         return f"snapshot: {path}, which opens at https://pytorch.org/memory_viz"
 
 
-def _finding(shortage: Shortage, scene: Scene, fatal: bool) -> Finding:
-    device = shortage.device
-    used = shortage.allocated or scene.used
-    holders = [(dict(holder.bytes_by_device).get(device, 0), holder) for holder in scene.holders]
-    holders = sorted((pair for pair in holders if pair[0]), key=lambda pair: -pair[0])[:5]
-    figures = {"in use": used, "cached": shortage.cached, "free": shortage.free, "limit": scene.limit}
-    uses = Counter({use.category: use.bytes for use in scene.uses if use.device == device})
-    # The breakdown knows the growing holders only as they were at the search before this one.
-    since = min(uses["other"], sum(amount for amount, holder in holders if holder.bytes_per_step) - uses["retained"])
-    uses.update({"retained": max(0, since), "other": -max(0, since)})
-    facts = {
-        "at the time": ", ".join(f"{name} {size(amount)}" for name, amount in figures.items() if amount is not None),
-        "made up of": ", ".join(f"{category} {size(amount)}" for category, amount in uses.most_common() if amount),
-        "largest holders": ", ".join(
-            f"`{holder.path}` {size(amount)}" + (f" (added to at {holder.site})" if holder.site else "")
-            for amount, holder in holders
-        ),
-        "trend": _trend(scene),
-    }
+def _bytes_on(device: str, groups: breakdown.Groups) -> Counter[str]:
+    return Counter({use.category: use.bytes for use in breakdown.measure(groups) if use.device == device})
+
+
+def _finding(scene: Scene, fatal: bool) -> Finding:
+    shortage, post_mortem = scene.shortage, PostMortem(scene)
+    device = shortage.device or "the device"
     message = f"{place(device)} ran out"
     if shortage.requested is not None:
         message += f" on a request for {size(shortage.requested)}"
     if not fatal:
         message += "; the error may have been handled, but no step followed"
-    fix = _advice(shortage, scene, used or 0, holders)
-    notes = [f"{name}: {text}" for name, text in facts.items() if text]
-    return KIND.finding("critical" if fatal else "info", device, message, fix=fix, site=scene.site, notes=notes)
-
-
-def _trend(scene: Scene) -> str:
-    if rise := scene.rise:
-        return f"up {size(rise.bytes_per_step)} a step since step {rise.since:,}, {size(rise.growth)} in all"
-    if not scene.recent:
-        return "none, as no step had finished"
-    return "no steady growth; " + " and ".join(f"{size(used)} after step {step:,}" for step, used in scene.recent)
-
-
-def _advice(shortage: Shortage, scene: Scene, used: int, holders: Sequence[tuple[int, Holding]]) -> str:
-    requested = shortage.requested or 0
-    if scene.limit and requested > scene.limit:
-        return "this one request exceeds the whole limit: check the shapes on this line, or work in chunks"
-    growing = [holder for amount, holder in holders if holder.bytes_per_step and amount > _LEAK_SHARE * used]
-    if growing:
-        return f"stop `{growing[0].path}` from growing: keep numbers (`.item()`), clear it, or cap its length"
-    growth = scene.recent[-1][1] - scene.recent[0][1] if scene.recent else 0
-    if max(growth, scene.rise.growth if scene.rise else 0) > _LEAK_SHARE * used > 0:
-        suspect = f"`{holders[0][1].path}`" if holders else "what the loop keeps from every step"
-        return f"memory grew from step to step, so a smaller batch only delays this: look at {suspect}"
-    if shortage.cached and shortage.cached > max(requested, _STRANDED_SHARE * used):
-        return f"the cache had room, but not in one piece: {packing_advice(scene.expandable)}"
-    if shortage.device == "cpu":
-        return "use a smaller batch or fewer loader workers, or ask for more memory"
-    return shrinking_advice(scene.outside, scene.limit or used)
+    severity: Severity = "critical" if fatal else "info"
+    return KIND.finding(severity, device, message, fix=post_mortem.advice(), site=scene.site, notes=post_mortem.notes())

@@ -6,7 +6,7 @@ from gradwatch.records import MemoryUse
 
 
 def measure(model, *optimizers):
-    uses = breakdown.measure(list(model.parameters()), list(model.buffers()), optimizers)
+    uses = breakdown.measure(breakdown.group(list(model.parameters()), list(model.buffers()), optimizers))
     assert {use.device for use in uses} <= {"cpu"}
     return {use.category: use.bytes for use in uses}
 
@@ -68,7 +68,7 @@ def test_a_wrapper_subclass_counts_what_it_wraps_and_sees_no_call():
 
     whole = torch.Tensor._make_wrapper_subclass(Shard, (800,))
     whole.local = torch.zeros(100)
-    assert MemoryUse("cpu", "parameters", 400) in breakdown.measure([whole], [], [])
+    assert MemoryUse("cpu", "parameters", 400) in breakdown.measure({"parameters": [whole]})
 
 
 def test_other_is_the_rest_of_each_device():

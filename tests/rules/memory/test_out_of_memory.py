@@ -93,7 +93,7 @@ def test_a_script_that_handles_the_error_and_exits_is_still_told():
 @pytest.mark.parametrize(
     ("allocated", "reserved", "requested", "advice"),
     [
-        (75, 77, 4, "smaller batch"),
+        (75, 77, 4, "was in use before this forward began"),
         (40, 78, 4, "expandable_segments:True"),
         (10, 12, 200, "exceeds the whole limit"),
         (30, 31, 4, "what else uses this GPU"),
@@ -216,6 +216,15 @@ def test_a_snapshot_that_cannot_be_written_costs_only_itself(cuda, monkeypatch):
         ),
         (RuntimeError("CUDA error: out of memory"), Shortage("cuda")),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), Shortage("cuda")),
+        (
+            torch.OutOfMemoryError("HIP out of memory. Tried to allocate 2.00 GiB. GPU 3 has"),
+            Shortage("cuda:3", 2 * GiB),
+        ),
+        (
+            torch.OutOfMemoryError("XPU out of memory. Tried to allocate 2.00 GiB. GPU 1 has"),
+            Shortage("xpu:1", 2 * GiB),
+        ),
+        (RuntimeError("MPS backend out of memory (...). Tried to allocate 2.00 GB on"), Shortage("mps", 2 * GiB)),
         (MemoryError("Unable to allocate 2.00 GiB for an array"), Shortage("cpu", 2 * GiB)),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
         (ValueError("CUDA out of memory"), None),

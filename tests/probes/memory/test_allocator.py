@@ -1,15 +1,27 @@
 """The allocator probe, through torch's own Python functions with only the C calls faked."""
 
+import contextlib
+import os
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from gradwatch.probes.memory.cuda import Allocator
+from gradwatch.probes.memory.accelerators import in_use
+from gradwatch.probes.memory.allocator import Allocator
+from gradwatch.records import DeviceMemory
 from tests.standins.fake_cuda import GiB, MiB, snapshot
 from tests.support import needs_cuda_function
 
 
+def surveyed(*seen):
+    allocator = Allocator(in_use(seen))
+    allocator.survey()
+    return allocator
+
+
 def read_one(allocator=None):
-    (memory,), _ = (allocator or Allocator()).read()
+    (memory,), _ = (allocator or surveyed()).read()
     return memory
 
 
@@ -38,7 +50,7 @@ def test_counters_and_pinned_memory(cuda):
     gpu = cuda.gpus[0]
     gpu.use(GiB, peak=3 * GiB)
     gpu.retries, gpu.ooms = 7, 2
-    (memory,), pinned = Allocator().read()
+    (memory,), pinned = surveyed().read()
     assert (memory.peak_bytes, memory.retries, memory.ooms, memory.limit_bytes) == (3 * GiB, 7, 2, 80 * GiB)
     assert pinned == 64 * MiB
 
@@ -46,28 +58,26 @@ def test_counters_and_pinned_memory(cuda):
 def test_cuda_is_never_initialised(cuda, monkeypatch):
     cuda.gpus[0].use(GiB)
     monkeypatch.setattr(torch.cuda, "_initialized", False)
-    allocator = Allocator()
-    allocator.survey()
-    assert allocator.read() == ((), None)
+    assert in_use(()) is None
     assert not cuda.touched
 
 
 def test_another_ranks_device_is_not_touched(cuda):
     """Device 0 is current, as in a rank that never calls set_device."""
     cuda.gpus[1].use(GiB)
-    allocator = Allocator()
-    assert {read_one(allocator).device for _ in range(40)} == {"cuda:1"}
-    assert cuda.touched == {("properties", 1)}
+    allocator = surveyed()
+    allocator.survey()
+    assert read_one(allocator).device == "cuda:1"
+    assert {device for _, device in cuda.touched} == {1}
+    assert cuda.current_device == 0
 
 
 def test_a_device_that_comes_into_use_is_found_and_kept(cuda):
     cuda.gpus[0].use(GiB)
-    allocator = Allocator()
-    for _ in range(10):
-        read_one(allocator)
+    allocator = surveyed()
     cuda.gpus[1].use(2 * GiB)
-    for _ in range(16):
-        devices, _ = allocator.read()
+    allocator.survey()
+    devices, _ = allocator.read()
     assert {memory.device: memory.allocated_bytes for memory in devices} == {"cuda:0": GiB, "cuda:1": 2 * GiB}
     cuda.gpus[1].current.clear()
     assert allocator.read()[0][1].reserved_bytes == 0
@@ -75,7 +85,7 @@ def test_a_device_that_comes_into_use_is_found_and_kept(cuda):
 
 def test_peaks_belong_to_the_user(cuda):
     cuda.gpus[0].use(GiB, peak=5 * GiB)
-    allocator = Allocator()
+    allocator = surveyed()
     assert read_one(allocator).peak_bytes == torch.cuda.max_memory_allocated(0) == 5 * GiB
     torch.cuda.reset_peak_memory_stats(0)
     assert read_one(allocator).peak_bytes == GiB
@@ -93,12 +103,13 @@ def test_what_the_async_allocator_does_not_track_is_unknown(cuda):
 def test_the_driver_is_not_asked_during_graph_capture(cuda, backend, devices):
     cuda.backend = backend
     cuda.gpus[0].use(GiB)
-    allocator = Allocator()
+    allocator = surveyed()
     allocator.read()
     cuda.capturing = True
     cuda.touched.clear()
-    assert {len(allocator.read()[0]) for _ in range(40)} == {devices}
-    assert cuda.touched == {("stream", 0)}
+    allocator.survey()
+    assert len(allocator.read()[0]) == devices
+    assert cuda.touched == {("switch", 0), ("stream", 0)}
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
@@ -106,6 +117,7 @@ def test_split_blocks_are_unknown_with_expandable_segments(cuda, monkeypatch, va
     cuda.gpus[0].use(GiB)
     assert read_one().inactive_split_bytes == 0
     monkeypatch.setenv(variable, "max_split_size_mb:128,expandable_segments:True")
+    monkeypatch.setattr(torch._C, "_accelerator_getAllocatorSettings", lambda: os.environ[variable], raising=False)
     assert read_one().inactive_split_bytes is None
 
 
@@ -115,7 +127,7 @@ def test_keys_and_functions_that_other_releases_lack(cuda, monkeypatch):
     cuda.missing_keys = ("requested_bytes", "num_ooms")
     monkeypatch.delattr(torch.cuda, "host_memory_stats_as_nested_dict")
     monkeypatch.delattr(torch.cuda, "get_per_process_memory_fraction")
-    (memory,), pinned = Allocator().read()
+    (memory,), pinned = surveyed().read()
     assert (memory.requested_bytes, memory.ooms, pinned) == (None, None, None)
     assert (memory.allocated_bytes, memory.retries, memory.limit_bytes) == (GiB, 0, 80 * GiB)
 
@@ -129,10 +141,48 @@ def test_the_limit_is_the_users_cap(cuda):
 
 def test_the_limit_is_what_others_leave_but_one_odd_reading_is_ignored(cuda):
     cuda.gpus[0].use(10 * GiB)
-    allocator = Allocator()
+    allocator = surveyed()
     allocator.read()
     limits = []
     for free in (69, 40, 40, 40):
         allocator.devices["cuda:0"].note_free(free * GiB, reserved=10 * GiB)
         limits.append(read_one(allocator).limit_bytes // GiB)
     assert limits == [79, 79, 79, 50]
+
+
+def test_rocm_goes_by_the_name_of_cuda_and_has_no_nvml(cuda, monkeypatch):
+    cuda.gpus[0].use(GiB)
+    assert in_use(()).has_nvml
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    assert (read_one().device, in_use(()).has_nvml) == ("cuda:0", False)
+
+
+def test_xpu_lacks_some_of_cudas_figures(monkeypatch):
+    families = {name: {"all": {"current": GiB, "peak": 2 * GiB}} for name in ("allocated_bytes", "reserved_bytes")}
+    fakes = {
+        "is_initialized": lambda: True,
+        "device_count": lambda: 2,
+        "current_device": lambda: 0,
+        "device": lambda index: contextlib.nullcontext(),
+        "memory_stats_as_nested_dict": lambda index: families if index else {},
+        "get_device_properties": lambda index: SimpleNamespace(total_memory=16 * GiB),
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.xpu, name, fake, raising=False)
+    assert read_one() == DeviceMemory("xpu:1", GiB, GiB, peak_bytes=2 * GiB, limit_bytes=16 * GiB)
+
+
+@pytest.mark.parametrize(("ratio", "limit"), [(None, 17 * GiB), ("0.5", 5 * GiB), ("0.0", 10 * GiB), ("much", None)])
+def test_mps_is_read_only_once_a_tensor_is_there(monkeypatch, ratio, limit):
+    figures = {"current_allocated_memory": GiB, "driver_allocated_memory": 2 * GiB, "recommended_max_memory": 10 * GiB}
+    for name, figure in figures.items():
+        monkeypatch.setattr(torch.mps, name, lambda figure=figure: figure, raising=False)
+    if ratio:
+        monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", ratio)
+    assert in_use({"cpu"}) is None
+    assert read_one(surveyed("mps")) == DeviceMemory("mps:0", GiB, 2 * GiB, limit_bytes=limit)
+
+
+def test_a_backend_without_statistics_says_so():
+    assert "no memory statistics for xla" in in_use({"cpu", "xla"}).blind
+    assert surveyed("xla").read() == ((), None)

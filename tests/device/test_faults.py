@@ -1,4 +1,4 @@
-"""The core faults are named on a GPU too, where backward runs on a thread of torch's own."""
+"""The core faults are named on a device too, where backward runs on a thread of torch's own."""
 
 import contextlib
 
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradwatch
+from tests.kit import alarms
 from tests.memory_kit import Loop, found
 
 
@@ -86,8 +87,8 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("train", "kind", "name", "raises"), FAULTS, ids=[fault[0].__name__ for fault in FAULTS])
-def test_the_fault_is_named(train, kind, name, raises):
-    loop = Loop("cuda")
+def test_the_fault_is_named(device, train, kind, name, raises):
+    loop = Loop(device.name)
     with gradwatch.attach(loop.model, loop.opt) as watch:
         with pytest.raises(RuntimeError) if raises else contextlib.nullcontext():
             train(loop, faulty=True)
@@ -95,8 +96,53 @@ def test_the_fault_is_named(train, kind, name, raises):
 
 
 @pytest.mark.parametrize("train", [fault[0] for fault in FAULTS])
-def test_the_fixed_loop_is_quiet(train):
-    loop = Loop("cuda")
+def test_the_fixed_loop_is_quiet(device, train):
+    loop = Loop(device.name)
     with gradwatch.attach(loop.model, loop.opt) as watch:
         train(loop, faulty=False)
-        assert [finding for finding in watch.findings if finding.severity != "info"] == []
+        assert not alarms(watch)
+
+
+def test_state_left_on_the_host_is_named_and_moved(device, faulty):
+    loop = Loop()
+    loop.step()
+    loop.model.to(device.name)
+    loop.batch = loop.batch.to(device.name)
+    if not faulty:
+        loop.opt.load_state_dict(loop.opt.state_dict())
+    with gradwatch.attach(loop.model, loop.opt) as watch:
+        if faulty:
+            with pytest.raises(RuntimeError, match="device"):
+                loop.step()
+            (finding,) = found(watch, "state_mismatch")
+            assert all(word in str(finding) for word in ("0.weight", "cpu", device.first))
+        assert len(watch.resync().state_moved) == 4 * faulty
+        loop.run(3)
+    assert [finding.resolved_step is not None for finding in watch.findings] == [True] * faulty
+
+
+@pytest.mark.parametrize("by_default", [True, False])
+def test_resync_carries_state_on_the_device(device, by_default):
+    loop, keep = Loop(device.name), [1, 5, 7]
+    no_float64 = device.switched("no_float64") if device.state else contextlib.nullcontext()
+    with no_float64, torch.device(device.name if by_default else "cpu"), gradwatch.attach(loop.model) as watch:
+        loop.run(3)
+        last_loss = loop.step()
+        first, last = loop.model[0], loop.model[2]
+        moments = loop.opt.state[first.weight]["exp_avg"][keep]
+        first.weight, first.bias = nn.Parameter(first.weight.detach()[keep]), nn.Parameter(first.bias.detach()[keep])
+        last.weight.data = last.weight.data[:, keep]
+        repair = watch.resync({"2.weight": {1: keep}})
+        assert repair.state_carried == ("0.weight", "0.bias", "2.weight")
+        assert repair.graphs_released == ("2.weight",)
+        assert torch.equal(loop.opt.state[first.weight]["exp_avg"], moments)
+        loop.run(3)
+        assert last_loss.grad_fn and not alarms(watch)
+
+
+@pytest.mark.stand_in
+def test_values_are_compared_without_float64(device):
+    loop = Loop(device.name)
+    with device.switched("no_float64"), gradwatch.attach(loop.model, loop.opt) as watch:
+        replaced_parameter(loop, faulty=True)
+    assert found(watch, "stale_parameter")

@@ -1,0 +1,78 @@
+"""Reads the values of tensors. That runs operators and waits for the device, which some modes record or forbid."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gradwatch.interrupts import tolerating
+from gradwatch.probes.private import find
+from gradwatch.probes.tensors import storage_of
+
+T = TypeVar("T")
+
+_dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Ask only of a device that is in use."""
+    module = getattr(torch, device.type, None)
+    if module and hasattr(module, "is_current_stream_capturing"):
+        # The current device may be another rank's, on which the question would make a context.
+        with module.device(device.index):
+            return bool(module.is_current_stream_capturing())
+    # Older releases, and backends that capture nothing, cannot be asked.
+    with tolerating(AttributeError, RuntimeError, ValueError):
+        return torch.accelerator.current_stream(device).is_capturing()
+    return False
+
+
+def why_unreadable(devices: Iterable[torch.device]) -> str | None:
+    """Why values on these devices must not be read now, if so."""
+    if _dispatch_modes():
+        return "a dispatch mode would see the reads"
+    for device in {device for device in devices if device.type not in ("cpu", "meta")}:
+        if is_capturing(device):
+            return "a graph is being captured"
+        if find(f"{device.type}.get_sync_debug_mode", int)():
+            return "the sync debug mode is on"
+    return None
+
+
+def may_read(*tensors: Tensor) -> bool:
+    return not why_unreadable(tensor.device for tensor in tensors)
+
+
+def checksum(tensor: Tensor) -> tuple[object, ...] | None:
+    """Differs when the values have moved; None where they cannot be read."""
+    if storage_of(tensor) is None or tensor.is_quantized or tensor.is_nested or not may_read(tensor):
+        return None
+    values = tensor.detach()
+    # Sums of a strided sample are cheap, and in float64 they show the smallest update. MPS cannot convert to that.
+    sample = spread(values, 4096).cpu().to(torch.complex128 if values.is_complex() else torch.float64)
+    whole = values.sum().item() if values.dtype in (torch.float32, torch.float64) else None
+    return repr(sample.sum().item()), repr(sample.abs().sum().item()), repr(whole)
+
+
+def some_of(items: list[T], most: int = 16) -> list[T]:
+    """Evenly spaced. Comparing the values of more tensors would only cost time."""
+    return items[:: -(-len(items) // most) or 1]
+
+
+def is_zero(sums: object) -> bool:
+    """Whether a checksum is that of a tensor of zeros."""
+    return type(sums) is tuple and sums[1] == "0.0" and sums[2] in ("0.0", "None")
+
+
+def spread(tensor: Tensor, most: int) -> Tensor:
+    """A flat view of up to about `most` elements, in memory order; always the same ones."""
+    dense = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    while not dense.is_contiguous() and dense.numel() > most:
+        dense = dense[0] if dense.dim() > 1 else dense[:most]
+    flat = dense.reshape(-1)
+    stride = -(-flat.numel() // most)
+    # A stride that shares a factor with the row length would see only some columns.
+    while stride > 1 and any(stride % prime == 0 for prime in (2, 3, 5, 7)):
+        stride += 1
+    return flat[:: max(stride, 1)]

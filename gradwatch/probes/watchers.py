@@ -1,0 +1,73 @@
+"""Who hears of which module, and what each thread is in the middle of. The patches share this."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradwatch.probes.frames import Position
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Details = TypeVarTuple("Details")
+
+# The optimizers that stepped inside one backward, each with the line that stepped it.
+Stepped = list[tuple[Optimizer, Position | None]]
+
+
+class Handle(Protocol):
+    def __call__(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None: ...
+
+
+class Watcher(Protocol):
+    """Each event goes through `handle`, on the thread that caused it, which puts that thread's step first.
+
+    What happens on autograd's device threads, or on those of DataParallel, is told once the caller has control again.
+    """
+
+    @property
+    def after_forward(self) -> Callable[[Any, nn.Module, Any], None]: ...
+
+    @property
+    def handle(self) -> Handle: ...
+
+    def expects_backward(self) -> bool: ...
+
+    def registered(self, step: Any, module: nn.Module, key: str) -> None: ...
+
+    def before_forward(self, step: Any, module: nn.Module) -> None: ...
+
+    def after_replicas(self, step: Any, outputs: Sequence[Any], nodes_built: int) -> None: ...
+
+    def forward_failed(self, step: Any, error: Exception, original: Exception) -> None: ...
+
+    def before_backward(self, step: Any, roots: Any, keeps_graph: bool, inputs: Any) -> None: ...
+
+    def backward_failed(self, step: Any, roots: Any, error: Exception) -> None: ...
+
+    def backward_made_graph(self, step: Any, gradients: Sequence[Any]) -> None: ...
+
+    def backward_updated(self, step: Any, stepped: Stepped) -> None: ...
+
+    def before_update(self, step: Any, optimizer: Optimizer, has_closure: bool) -> None: ...
+
+    def after_update(self, step: Any, optimizer: Optimizer) -> None: ...
+
+
+class _Thread(threading.local):
+    in_forward = False
+    in_unwatched_call = False
+    # The watchers have been told of the error that is on its way out of this forward.
+    failure_told = False
+    # The id of the frame that runs the outermost optimizer step. It goes stale when that step raises.
+    step_frame = 0
+
+
+thread = _Thread()
+members: dict[int, tuple[Watcher, weakref.ref[nn.Module]]] = {}

@@ -1,0 +1,166 @@
+"""Divides a full device's memory among its uses, and gives the advice that follows from those figures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gradwatch.probes.memory.in_flight import Phase
+from gradwatch.probes.memory.oom import Shortage
+from gradwatch.records import Holding, Site
+from gradwatch.rules.memory.advice import SMALLER_BATCH, crowding_advice, stop_growing
+from gradwatch.tracking.trend import Rise
+from gradwatch.wording import agree, names, size
+
+# Growth of this share of the memory in use makes a leak the likeliest cause.
+_LEAK_SHARE = 0.1
+# Less free cache than this share of the memory in use is normal, and no setting wins it back.
+_STRANDED_SHARE = 0.1
+# Where the model takes most, activations of this share are worth shrinking too.
+_SECOND_SHARE = 1 / 3
+_MODEL = ("parameters", "gradients", "optimizer", "buffers")
+_NO_GRAD = "run validation under `with torch.no_grad():`"
+
+# A model in eval mode was building a graph; "likely" if it has never been seen in training mode.
+Validation = Literal["sure", "likely"] | None
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The device on which the allocation failed."""
+
+    shortage: Shortage
+    site: Site | None
+    phase: Phase
+    validation: Validation
+    used: int
+    limit: int | None
+    outside: int
+    packing_advice: str
+    # Bytes by category, of those in `_MODEL`; and of the gradients that did not exist at the time.
+    model: Counter[str]
+    pending_gradients: int
+    # In use before the forward began, less the batch and those gradients.
+    resting: int | None
+    rise: Rise | None
+    # The first and last (step, bytes in use) of the recent past.
+    recent: Sequence[tuple[int, int]]
+    holders: Sequence[Holding] = ()
+
+
+class PostMortem:
+    def __init__(self, scene: Scene) -> None:
+        self._scene, self._device = scene, scene.shortage.device
+        self._holders = sorted(filter(self._held, scene.holders), key=self._held, reverse=True)[:5]
+        rest = max(0, scene.used - scene.model.total())
+        # A sum and its terms keep the same graphs.
+        in_graphs = max((self._held(holder) for holder in self._holders if holder.graphs), default=0)
+        retained = min(rest, in_graphs + sum(self._held(holder) for holder in self._holders if not holder.graphs))
+        rest -= retained
+        other = rest if self._device == "cpu" else 0
+        if scene.resting is not None:
+            other = min(rest, max(0, scene.resting - scene.model.total() - retained))
+        self._work = "update" if scene.phase == "update" else "activations"
+        self._uses = scene.model + Counter({"retained": retained, self._work: rest - other, "other": other})
+
+    def notes(self) -> list[str]:
+        scene, shortage = self._scene, self._scene.shortage
+        figures = {"in use": scene.used or None, "cached": shortage.cached, "free": shortage.free, "limit": scene.limit}
+        facts = {
+            "at the time": ", ".join(f"{name} {size(each)}" for name, each in figures.items() if each is not None),
+            "made up of": ", ".join(f"{category} {size(amount)}" for category, amount in self._uses.most_common()),
+            "largest holders": ", ".join(
+                f"`{holder.path}` {size(self._held(holder))}"
+                + (f" (added to at {holder.site})" if holder.site and holder.bytes_per_step else "")
+                for holder in self._holders
+            ),
+            "trend": self._trend(),
+        }
+        return [f"{name}: {text}" for name, text in facts.items() if text]
+
+    def advice(self) -> str:
+        scene, used = self._scene, self._scene.used
+        requested, cached = scene.shortage.requested or 0, scene.shortage.cached or 0
+        if scene.limit and requested > scene.limit:
+            return "this one request exceeds the whole limit: check the shapes on this line, or work in chunks"
+        if leak := self._leak_advice():
+            return leak
+        if cached > max(requested, _STRANDED_SHARE * used):
+            return f"the cache had room, but not in one piece: {scene.packing_advice}"
+        return crowding_advice(self._device, scene.outside, scene.limit or used) + self._size_advice(requested)
+
+    def _leak_advice(self) -> str | None:
+        scene, least = self._scene, _LEAK_SHARE * self._scene.used
+        for holder in self._holders:
+            if self._held(holder) > least and holder.graphs:
+                keeps = f"`{holder.path}` keeps graphs, with their activations"
+                if scene.validation == "sure":
+                    return f"{_NO_GRAD}; without that, {keeps}"
+                return f"{keeps}: keep a tensor's .item() or .detach(), call backward sooner, or {_NO_GRAD}"
+            if self._held(holder) > least and holder.bytes_per_step:
+                return stop_growing(holder.path)
+        growth = scene.recent[-1][1] - scene.recent[0][1] if scene.recent else 0
+        if max(growth, scene.rise.growth if scene.rise else 0) > least > 0:
+            large = [holder.path for holder in self._holders if self._held(holder) > least]
+            suspect = names(large[:1]) or "what the loop keeps from every step"
+            return f"memory grew from step to step, so a smaller batch only delays this: look at {suspect}"
+        return None
+
+    def _size_advice(self, requested: int) -> str:
+        """Each use counts with what it was about to take."""
+        scene, uses = self._scene, self._uses
+        needs = Counter({name: uses[name] for name in ("activations", "retained", "other")})
+        needs["model"] = scene.model.total() + uses["update"]
+        for_gradients = scene.phase == "backward" and requested <= scene.pending_gradients
+        if scene.phase == "update" or for_gradients:
+            needs["model"] += scene.pending_gradients if for_gradients else requested
+        elif scene.phase != "outside":
+            needs["activations"] += requested
+        elif requested > 2 * max(needs.values()):
+            return "this one request is larger than all else: check the shapes on this line, or work in chunks"
+        ((largest, amount),) = needs.most_common(1)
+        if largest == "retained":
+            large = [holder.path for holder in self._holders if 4 * self._held(holder) > self._held(self._holders[0])]
+            take, them = agree(large, "takes", "take"), agree(large, "it", "them")
+            where = "on disk" if self._device == "cpu" else "on the host"
+            return f"{names(large)} {take} most of it: free {them}, or keep {them} {where} and load a part at a time"
+        if largest == "model":
+            also = needs["activations"] > _SECOND_SHARE * needs.total()
+            return self._model_advice(amount) + (f"; or {self._activation_advice()}" if also else "")
+        if self._device == "cpu":
+            return "use a smaller batch or fewer loader workers, or ask for more memory"
+        if largest == "other":
+            return (
+                "most of it was in use before this forward began, and no variable that was searched holds it: "
+                "look at other models, other threads, and the caches of libraries"
+            )
+        return self._activation_advice()
+
+    def _model_advice(self, amount: int) -> str:
+        scene = self._scene
+        if scene.phase == "update" or scene.model["optimizer"] >= scene.model["parameters"]:
+            makes_copies = 4 * self._uses["update"] > scene.model["gradients"]
+            fewer_copies = "pass fused=True or foreach=False, " if makes_copies else ""
+            return (
+                f"the weights, their gradients and the optimizer's state need at least {size(amount)}, whatever the "
+                f"batch: {fewer_copies}choose an optimizer with less state (8-bit, Adafactor, SGD), "
+                "shard or offload it, or freeze layers"
+            )
+        return (
+            f"the weights and their gradients need at least {size(amount)}, whatever the batch: "
+            "load them in lower precision, freeze layers, or shard the model"
+        )
+
+    def _activation_advice(self) -> str:
+        if self._scene.validation == "sure":
+            return f"{_NO_GRAD}; without that, each layer's activations are saved for a backward that never comes"
+        return f"{_NO_GRAD} if this is one; else {SMALLER_BATCH}" if self._scene.validation else SMALLER_BATCH
+
+    def _held(self, holder: Holding) -> int:
+        return dict(holder.bytes_by_device).get(self._device, 0)
+
+    def _trend(self) -> str:
+        if rise := self._scene.rise:
+            return f"up {size(rise.bytes_per_step)} a step since step {rise.since:,}, {size(rise.growth)} in all"
+        readings = " and ".join(f"{size(used)} after step {step:,}" for step, used in self._scene.recent)
+        return readings and f"no steady growth from step to step; {readings}"

@@ -1,0 +1,21 @@
+"""Runs tests/device on the stand-in, which takes over its process, and so needs one of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import ROOT, program
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in needs torch 2.13")
+@pytest.mark.parametrize(("name", "left_out"), [("cuda", "hardware"), ("standin", "hardware or cuda")])
+def test_the_device_tests_pass(name, left_out):
+    program("c++")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", f"not ({left_out})", "tests/device"]
+    environment = {**os.environ, "STAND_IN": name, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout.splitlines()[-1]
