@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import os
 import random
@@ -17,25 +18,25 @@ from benchmarks.workloads import WORKLOADS
 
 
 class Reading(NamedTuple):
-    cpu_seconds: float
+    seconds: float
     own_account: float
 
 
-def report(name: str, rounds: int, peers: bool) -> None:
+def report(name: str, rounds: int, peers: bool, on_gpu: bool) -> None:
     workload = WORKLOADS[name]
     tools = [*OURS, *(PEERS if peers and workload.with_peers else ())]
-    results = [_round(name, tools) for _ in range(rounds)]
-    bare_ms = statistics.median(1000 * each["bare"][1].cpu_seconds / workload.later_steps for each in results)
-    print(f"\n{name}: {bare_ms:.2f} ms a step bare; CPU time against bare, median (range) of {rounds} rounds")
+    results = [_round(name, tools, on_gpu) for _ in range(rounds)]
+    bare_ms = statistics.median(1000 * each["bare"][1].seconds / workload.later_steps for each in results)
+    clock = "wall time" if on_gpu else "CPU time"
+    print(f"\n{name}: {bare_ms:.2f} ms a step bare; {clock} against bare, median (range) of {rounds} rounds")
     print(f"  {'':16}{f'first {workload.first_steps} steps':26}next {workload.later_steps:,}")
     for tool in tools[1:]:
         first, later = (
-            _spread([each[tool][phase].cpu_seconds / each["bare"][phase].cpu_seconds for each in results])
-            for phase in (0, 1)
+            _spread([each[tool][phase].seconds / each["bare"][phase].seconds for each in results]) for phase in (0, 1)
         )
         print(f"  {tool:16}{first:26}{later}")
     first, later = (
-        _spread([1 + each["gradwatch"][phase].own_account / each["bare"][phase].cpu_seconds for each in results])
+        _spread([1 + each["gradwatch"][phase].own_account / each["bare"][phase].seconds for each in results])
         for phase in (0, 1)
     )
     print(f"  {'by its metric':16}{first:26}{later}", flush=True)
@@ -45,13 +46,13 @@ def _spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
 
 
-def _round(name: str, tools: list[str]) -> dict[str, list[Reading]]:
+def _round(name: str, tools: list[str], on_gpu: bool) -> dict[str, list[Reading]]:
     """Fresh processes, since memory layout alone moves a process's speed."""
     workload, context = WORKLOADS[name], multiprocessing.get_context("spawn")
     pipes, processes = {}, []
     for tool in tools:
         pipes[tool], theirs = context.Pipe()
-        processes.append(context.Process(target=_work, args=(name, tool, theirs), daemon=True))
+        processes.append(context.Process(target=_work, args=(name, tool, on_gpu, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
     for pipe in pipes.values():
@@ -73,23 +74,28 @@ def _round(name: str, tools: list[str]) -> dict[str, list[Reading]]:
     return readings
 
 
-def _work(name: str, tool: str, pipe: Connection) -> None:
+def _work(name: str, tool: str, on_gpu: bool, pipe: Connection) -> None:
     os.dup2(2, 1)  # the tools' chatter stays out of the table
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    if not on_gpu:  # there, backward has a thread of its own
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     torch.manual_seed(0)
     workload = WORKLOADS[name]
-    loop = workload.build()
+    loop = workload.build(importlib.import_module("tests.device.kit").open_device().name if on_gpu else "cpu")
     with (OURS | PEERS)[tool](loop) as watched:
         account = watched.own_account()
         pipe.send(None)
-        started = time.process_time()
+        started, wall_seconds = time.process_time(), 0.0
         while (order := pipe.recv_bytes()) != b"end":
             if order == b"read":
                 spent, before, account = time.process_time() - started, account, watched.own_account()
-                pipe.send(Reading(spent, account - before))
-                started = time.process_time()
+                pipe.send(Reading(wall_seconds if on_gpu else spent, account - before))
+                started, wall_seconds = time.process_time(), 0.0
             else:
+                turn_started = time.perf_counter()
                 for _ in range(workload.steps_per_turn):
                     watched.step()
+                if on_gpu:
+                    loop.total.item()  # waits for the turn's kernels
+                    wall_seconds += time.perf_counter() - turn_started
                 pipe.send_bytes(b"")

@@ -14,7 +14,7 @@ class Loop:
     def __init__(self, model: nn.Module, loss: Callable[[], Tensor], leaks: bool = False) -> None:
         self.model = model
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-        self.total = torch.zeros(())
+        self.total = torch.zeros((), device=next(model.parameters()).device)
         self._loss = loss
         self._leaks = leaks
 
@@ -26,37 +26,39 @@ class Loop:
         self.total += loss if self._leaks else loss.detach()
 
 
-def mlp(leaks: bool = False, width: int = 128, rows: int = 64) -> Loop:
+def mlp(device: str = "cpu", leaks: bool = False, width: int = 128, rows: int = 64) -> Loop:
     model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
 
     def loss() -> Tensor:
-        return nn.functional.cross_entropy(model(torch.randn(rows, 64)), torch.randint(10, (rows,)))
+        scores = model(torch.randn(rows, 64, device=device))
+        return nn.functional.cross_entropy(scores, torch.randint(10, (rows,), device=device))
 
-    return Loop(model, loss, leaks)
+    return Loop(model.to(device), loss, leaks)
 
 
-def transformer(layers: int) -> Loop:
+def transformer(layers: int, device: str = "cpu") -> Loop:
     """So narrow that the host's work is all there is, as when a GPU does the arithmetic."""
     model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(layers)))
-    return Loop(model, lambda: (model(torch.randn(2, 8, 16)) - torch.randn(2, 8, 16)).square().mean())
+    batch = partial(torch.randn, 2, 8, 16, device=device)
+    return Loop(model.to(device), lambda: (model(batch()) - batch()).square().mean())
 
 
-def distilgpt2() -> Loop:
+def distilgpt2(device: str) -> Loop:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
 
     def loss() -> Tensor:
-        tokens = torch.randint(50_000, (2, 32))
+        tokens = torch.randint(50_000, (2, 32), device=device)
         loss: Tensor = model(tokens, labels=tokens).loss
         return loss
 
-    return Loop(model, loss)
+    return Loop(nn.Module.to(model, device), loss)
 
 
 @dataclass(frozen=True)
 class Workload:
-    build: Callable[[], Loop]
+    build: Callable[[str], Loop]
     # The first steps are sampled densely, and are timed apart.
     first_steps: int
     later_steps: int

@@ -73,6 +73,7 @@ class Retained:
         """One for each line that adds to holders."""
         holders = holders[:32]
         lines = [None if _is_gradient(each) else self._searcher.statement(search, each.trail) for each in holders]
+        holders = list(map(_collector, holders, lines))
         adders = [each for each, line in zip(holders, lines, strict=True) if _adds(each, line)]
         groups: dict[object, list[tuple[GraphHolder, Statement | None]]] = {}
         for holder, line in zip(holders, lines, strict=True):
@@ -117,6 +118,14 @@ class Retained:
             added=next(iter(added)) if len(added) == 1 else None,
             is_added_to=_adds(first, line),
         )
+
+
+def _collector(holder: GraphHolder, line: Statement | None) -> GraphHolder:
+    """Large batches fill a device while their list is still too short to be taken for one place."""
+    trail = holder.trail
+    if line and line.effect == "adds" and type(trail.key) is int and trail.parent and holder.example is None:
+        return replace(holder, trail=trail.parent, example=trail) if type(trail.parent.value) is list else holder
+    return holder
 
 
 def _is_gradient(holder: GraphHolder) -> bool:

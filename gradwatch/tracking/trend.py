@@ -140,7 +140,7 @@ class Trend:
         """Longest first."""
         steps = [bucket[0] for bucket in self._buckets]
         lows = [bucket[2] for bucket in self._buckets]
-        span = float(now + 1 - steps[0])
+        span = float(now + 1 - steps[0]) if lows[-1] - min(lows) >= _LEAST_GROWTH / 2 else 0
         while span >= _SHORTEST_SPAN:
             edges = [bisect_left(steps, now + 1 - span * part / _PARTS) for part in range(_PARTS, -1, -1)]
             span /= _SPAN_RATIO

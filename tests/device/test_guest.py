@@ -49,13 +49,20 @@ def test_an_ordinary_step_makes_few_more_calls_than_on_the_cpu():
         from tests.kit import counting_calls
         from tests.memory_kit import Loop
 
-        for name in ("cpu", open_device().name):
-            loop = Loop(name)
+        def calls_in_a_step(loop):
+            with counting_calls() as calls:
+                loop.step()
+            return calls.total()
+
+        def measure(loop):
             with gradwatch.attach(loop.model, loop.opt, sample_every=1024) as watch:
-                loop.run(100)
-                with counting_calls() as calls:
-                    loop.run(320)
-                print(len(watch.latest.devices), calls.total() / 320)
+                loop.run(1100)
+                counts = sorted(calls_in_a_step(loop) for _ in range(400))
+                # Now and then a step also looks for new devices, or works out the trend.
+                print(len(watch.latest.devices), counts[340])
+
+        measure(Loop("cpu"))
+        measure(Loop(open_device().name))
     """
     result = run_script(source)
     assert result.returncode == 0, result.stderr

@@ -52,11 +52,15 @@ def test_a_leak_in_validation_is_named_before_another_step(device, faulty):
 def test_batches_of_varying_length_cost_few_searches(device, searches):
     loop, lengths = Loop(device.name), random.Random(0)
     watch = gradwatch.attach(loop.model, loop.opt, sample_every=1024)
-    for _ in range(1000):
+    for index in range(2000):
         batch = block(device, lengths.randint(1, 400) * MIB)
         loop.step()
+        if index == 500:
+            early = len(searches)
     assert len(batch) and not watch.findings
-    assert 0 < len(searches) <= 10
+    # Five doublings take the rise past 400 MiB. Each doubling of the run halves it once, and costs a search more.
+    assert 0 < early <= 5 + 9
+    assert len(searches) - early <= 4
 
 
 def test_a_leak_beneath_batches_of_varying_length(device):
