@@ -42,33 +42,30 @@ def test_an_ordinary_step_adds_no_read_kernel_or_upload(device, monkeypatch, sab
 
 
 def test_an_ordinary_step_makes_few_more_calls_than_on_the_cpu():
-    """In a process of its own, since a step on the CPU reads the allocator too once the device is in use."""
+    """Each in a process of its own, since a step on the CPU reads the allocator too once the device is in use."""
     source = """
         import gradwatch
         from tests.device.kit import open_device
         from tests.kit import counting_calls
         from tests.memory_kit import Loop
 
-        def calls_in_a_step(loop):
+        def calls_in_a_step():
             with counting_calls() as calls:
                 loop.step()
             return calls.total()
 
-        def measure(loop):
-            with gradwatch.attach(loop.model, loop.opt, sample_every=1024) as watch:
-                loop.run(1100)
-                counts = sorted(calls_in_a_step(loop) for _ in range(400))
-                # Now and then a step also looks for new devices, or works out the trend.
-                print(len(watch.latest.devices), counts[340])
-
-        measure(Loop("cpu"))
-        measure(Loop(open_device().name))
+        loop = Loop(%s)
+        with gradwatch.attach(loop.model, loop.opt, sample_every=1024) as watch:
+            loop.run(1100)
+            counts = sorted(calls_in_a_step() for _ in range(400))
+            # Now and then a step also looks for new devices, or works out the trend.
+            print(len(watch.latest.devices), counts[340])
     """
-    result = run_script(source)
-    assert result.returncode == 0, result.stderr
-    none, on_cpu, one, on_device = map(float, result.stdout.split())
+    cpu, device = run_script(source % "'cpu'"), run_script(source % "open_device().name")
+    assert cpu.returncode == device.returncode == 0, cpu.stderr + device.stderr
+    none, on_cpu, one, on_device = map(int, (cpu.stdout + device.stdout).split())
     assert (none, one) == (0, 1)
-    assert on_cpu < on_device <= on_cpu + 10
+    assert on_cpu < on_device <= on_cpu + 10, (on_cpu, on_device)
 
 
 def test_the_weights_are_those_of_an_unwatched_run(device):

@@ -38,6 +38,7 @@ def retry(cuda, loop, steps, every, peak, ooms=0):
 )
 def test_retries_are_blamed_on_the_cache_or_the_gpu(cuda, loop, watch, monkeypatch, peak, setting, cause, advice):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+    monkeypatch.setattr("torch._C._accelerator_getAllocatorSettings", lambda: setting, raising=False)
     retry(cuda, loop, 60, every=5, peak=peak)
     (finding,) = watch.findings
     assert (finding.kind, finding.severity, finding.subject) == ("fragmentation", "warning", "cuda:0")
