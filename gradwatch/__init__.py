@@ -10,14 +10,14 @@ from gradwatch.records import Finding, FindingError, Repair, Severity, StepRecor
 from gradwatch.watch import Watch
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
     from torch.optim import Optimizer
 
 __all__ = ["Finding", "FindingError", "Repair", "StepRecord", "Watch", "attach"]
 
 
 def attach(
-    model: nn.Module | Sequence[nn.Module],
+    model: nn.Module | Tensor | Sequence[nn.Module | Tensor] | dict[str, Tensor],
     opt: Optimizer | Sequence[Optimizer] | None = None,
     *,
     run: str | None = None,
@@ -34,6 +34,7 @@ def attach(
     """Starts watching a model's training, without changing it. Optimizers that are built later are followed too.
 
     Args:
+        model: a module, or tensors that train without one.
         run: the name of the run; by default the scheduler's job id, or the script's name with a tag.
         host: the address to serve on; by default loopback.
         port: the base port, 19400, to which the local rank is added; 0 picks any.

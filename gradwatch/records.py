@@ -5,6 +5,7 @@ Nothing here refers to a tensor, so any thread may read it. Unknown is None, nev
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -14,6 +15,7 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Shape = tuple[int, ...]
 RunState = Literal["running", "finished", "failed"]
+Verdict = Literal["failed", "findings", "unwatched", "clean"]
 # The cause under which a rule reports a finding whose holder is not known yet.
 UNNAMED = ""
 
@@ -77,7 +79,7 @@ class Kind:
     """A kind of finding, with the text that `gradwatch explain` and the docs show."""
 
     name: str
-    family: Literal["leak", "desync", "memory"]
+    family: Literal["leak", "desync", "memory", "health"]
     summary: str
     meaning: str
     harm: str
@@ -258,6 +260,8 @@ class Identity:
     world_size: int
     model: str
     started: float
+    # The same for the ranks of one launch, and another for the next; None where the launcher does not tell.
+    launch: str | None = None
 
 
 @dataclass(frozen=True)
@@ -283,6 +287,19 @@ class Status:
     last_activity: float | None = None
     gpus: tuple[GpuReading, ...] = ()
     forecasts: tuple[Forecast, ...] = ()
+    # Checks that could not run and models that were not watched, each as a sentence.
+    unchecked: tuple[str, ...] = ()
+    # Of every kind, to parameters and buffers. Only the latest are kept.
+    changes_total: int = 0
+
+
+def verdict_of(statuses: Sequence[Status]) -> Verdict:
+    """Of the watches of one job, so far."""
+    if any(status.state == "failed" for status in statuses):
+        return "failed"
+    if any(finding.severity != "info" for status in statuses for finding in status.findings):
+        return "findings"
+    return "clean" if any(status.steps for status in statuses) else "unwatched"
 
 
 class Source(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from gradwatch.records import Finding, Repair, StepRecord
+from gradwatch.records import Finding, Repair, StepRecord, Verdict
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent
@@ -27,6 +27,11 @@ class Watch:
     def latest(self) -> StepRecord | None:
         """The record of the last step, or None before the first."""
         return self._agent.history.latest if self._agent else None
+
+    @property
+    def verdict(self) -> Verdict:
+        """The first that holds: "failed"; "findings" (a warning or worse, even resolved); "unwatched"; "clean"."""
+        return self._agent.verdict if self._agent else "unwatched"
 
     @property
     def url(self) -> str | None:
@@ -64,4 +69,4 @@ class Watch:
     def _repr_html_(self) -> str | None:
         from gradwatch.report import notebook
 
-        return notebook.render(self._agent.status(), self.url) if self._agent else None
+        return notebook.render(self._agent.status(), self.url, self.verdict) if self._agent else None

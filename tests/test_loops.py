@@ -56,6 +56,29 @@ LINES = {
     "replay_deque_keeps_actions": "stored_transitions.append",
     "router_terms_in_global": "_ROUTING_RECORDS.append",
     "unfrozen_encoder_not_in_optimizer": "opt.step()",
+    "gan_wrong_optimizer_silent": "opt_critic.step()",
+    "adapters_cut_off_by_recomputation": "use_reentrant=True",
+    "cached_method_pins_old_folds": "lru_cache",
+    "cycles_with_collector_off": "def gather",
+    "diagnostics_spread_over_three_lists": ".append(keep(",
+    "distance_sqrt_at_zero": "opt.step()",
+    "encoder_cut_off_by_numpy": ".numpy()",
+    "forward_wrapped_again_each_epoch": "model.forward =",
+    "hand_updates_collect_outputs": "all_logits.append",
+    "homemade_optimizer_keeps_cut_layers": "model.hidden.weight =",
+    "left_padding_masks_whole_row": ".softmax(",
+    "loss_rebuilt_from_items": "term.item()",
+    "pruning_rounds_keep_every_mask": "amount=0.005",
+    "scaler_skips_for_good": "scaler.step(",
+    "shutdown_handlers_keep_trainers": "ON_SHUTDOWN.append",
+    "step_never_called": ".backward()",
+    "sweep_results_keep_trials": "sweep_results.append",
+    "validation_in_train_mode_keeps_graphs": "dev_losses.append",
+    "warmup_never_advanced": "ranker_opt.step()",
+    "workers_copy_annotation_objects": "def __getitem__",
+    "wrong_optimizer_zeroed": "actor_opt.step()",
+    "zero_grad_without_parentheses": "tagger_opt.step()",
+    "zeroed_between_backward_and_step": "price_opt.step()",
 }
 
 
@@ -66,6 +89,8 @@ def play(path, watch, *arguments):
     watches, models, error = [], [], None
 
     def attach(model, *args, **kwargs):
+        if "model_leak" in getattr(loop, "KINDS", ()):  # keeping them all would be that very leak
+            models.clear()
         models.extend(model if isinstance(model, list) else [model])
         if watch:
             watches.append(gradwatch.attach(model, *args, **kwargs))

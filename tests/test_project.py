@@ -16,7 +16,7 @@ from gradwatch.rules import RULES
 from tests.support import ROOT
 from tools import generate
 
-BASE = {"records", "config", "guard", "wording", "kinds", "messages", "interrupts", "background"}
+BASE = {"records", "config", "guard", "wording", "kinds", "messages", "interrupts", "background", "exits"}
 WAYS_IN = {"__init__", "__main__", "cli", "watch", "testing"}
 # What each folder may import, beside itself and the base.
 ARROWS = {

@@ -15,7 +15,7 @@ from tools import findings_page
 ROOT = Path(__file__).resolve().parent.parent
 _NOTICE = "# Generated from {} by `python -m tools.generate`. Do not edit.\n"
 _ALERTS = "deploy/prometheus/alerts.yml"
-_FAMILY_ALERTS = {"leak": "GradwatchLeak", "desync": "GradwatchDesync"}
+_FAMILY_ALERTS = {"leak": "GradwatchLeak", "desync": "GradwatchDesync", "health": "GradwatchNotLearning"}
 
 
 def stale_files() -> dict[str, str]:

@@ -46,9 +46,9 @@ groups:
           min_over_time(gradwatch:rank:memory_bytes[10m])
           / (max_over_time(gradwatch:rank:memory_bytes[10m] offset 1h) > 0)
 
-      # `python -m tools.generate` keeps the kinds of this alert and the next up to date.
+      # `python -m tools.generate` keeps the kinds of this alert and the next two up to date.
       - alert: GradwatchLeak
-        expr: gradwatch:finding:open{kind=~"graph_growth|graph_leak|tensor_leak|host_leak|hook_leak"}
+        expr: gradwatch:finding:open{kind=~"graph_growth|graph_leak|model_leak|tensor_leak|host_leak|hook_leak"}
         # No severity here: the alert carries the finding's own.
         annotations:
           summary: >-
@@ -58,6 +58,7 @@ groups:
             {{- else if eq $labels.kind "graph_growth" }}makes each backward longer
             {{- else if eq $labels.kind "tensor_leak" }}piles up tensors
             {{- else if eq $labels.kind "hook_leak" }}piles up hooks
+            {{- else if eq $labels.kind "model_leak" }}keeps finished models
             {{- else if eq $labels.kind "host_leak" }}piles up host memory
             {{- else }}leaks{{ end }} [{{ $labels.kind }}]
           description: The job's log has the fix. `gradwatch explain {{ $labels.kind }}` gives the background.
@@ -72,6 +73,19 @@ groups:
             {{- with $labels.location }} ({{ . }}){{ end }} is out of step with training [{{ $labels.kind }}]
           description: The job's log has the fix. `gradwatch explain {{ $labels.kind }}` gives the background.
           runbook: docs/runbook.md#gradwatchdesync
+
+      - alert: GradwatchNotLearning
+        expr: gradwatch:finding:open{kind=~"disconnected_parameter|gradient_buildup|stalled_update|nonfinite_gradient"}
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
+            {{- with $labels.location }} ({{ . }}){{ end }}
+            {{ if eq $labels.kind "disconnected_parameter" }}gets no gradient
+            {{- else if eq $labels.kind "gradient_buildup" }}has a gradient that is never cleared
+            {{- else if eq $labels.kind "nonfinite_gradient" }}has become NaN or infinite
+            {{- else }}is not being updated{{ end }} [{{ $labels.kind }}]
+          description: The job's log has the fix. `gradwatch explain {{ $labels.kind }}` gives the background.
+          runbook: docs/runbook.md#gradwatchnotlearning
 
       # The value is the time left, or 0 where the job is no longer there to say.
       - alert: GradwatchMemoryExhaustion

@@ -15,7 +15,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
         help="run a script and watch its models",
-        usage="gradwatch run [--fail-on SEVERITY] [--log-dir DIR] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="gradwatch run [--fail-on SEVERITY] [--min-steps N] [--log-dir DIR] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script as Python would, and watch the models that it trains. "
         "Everything after the script or module is the script's own.",
         allow_abbrev=False,
@@ -25,6 +25,13 @@ def add_parser(commands: Any) -> None:
         choices=SEVERITIES,
         metavar="SEVERITY",
         help="exit with 3 if the script succeeds but had a finding this severe: info, warning or critical",
+    )
+    parser.add_argument(
+        "--min-steps",
+        type=int,
+        default=0,
+        metavar="N",
+        help="exit with 4 if the script succeeds but fewer steps were watched, so that a check cannot pass unseen",
     )
     parser.add_argument("--log-dir", metavar="DIR", help="keep the run log here, even if the run is healthy")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -36,6 +43,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     from gradwatch.launch import runner
 
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if options.min_steps < 0:
+        parser.error(f"argument --min-steps: must be 0 or more, not {options.min_steps}")
     if not command:
         parser.error("name a script, or a module after -m")
     if not options.is_module and not os.path.exists(command[0]):
@@ -48,4 +57,4 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
             os.environ["GRADWATCH_LOG_DIR"] = str(read_settings(log_dir=options.log_dir).log_dir)
         except ValueError as error:
             parser.error(str(error).replace("log_dir", "--log-dir", 1))
-    return runner.run(command, options.is_module, options.fail_on)
+    return runner.run(command, options.is_module, options.fail_on, options.min_steps)

@@ -8,14 +8,14 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch import messages
+from gradwatch import exits, messages
 from gradwatch.background import join_threads, start_thread
 from gradwatch.config import Settings
 from gradwatch.core.findings import Findings
@@ -34,7 +34,9 @@ from gradwatch.records import (
     Sink,
     Status,
     StepRecord,
+    Verdict,
     at_least,
+    verdict_of,
 )
 from gradwatch.repair.resync import resync
 from gradwatch.rules.base import Rule
@@ -86,9 +88,11 @@ class Agent:
 
     def add_models(self, *models: nn.Module) -> None:
         with self._gate.exclusive(), _without_overrides():
-            self.run.models.add(list(map(unwrap_compiled, models)))
-            self.run.optimizers.note_model_change()
-            self.run.sampler.insist(4)
+            self.run.add_models(list(map(unwrap_compiled, models)))
+
+    def add_tensors(self, tensors: Mapping[str, Tensor] | list[Tensor], declared: bool) -> None:
+        with self._gate.exclusive(), _without_overrides():
+            self.run.add_tensors(tensors, declared)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         with self._gate.exclusive():
@@ -99,15 +103,34 @@ class Agent:
         with self._gate.exclusive():
             self.run.models.release({id(module) for _, module in named_modules(model)})
 
+    def give_up_tensors(self, tensors: Iterable[Tensor]) -> None:
+        with self._gate.exclusive():
+            self.run.models.release_tensors(set(map(id, tensors)))
+
+    def give_up_idle(self, most: int) -> None:
+        if len(self.run.models.views) > most:
+            with self._gate.exclusive():
+                hooks.uncover(self.run.models.release_idle(most))
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Its id alone may be that of a parameter that has died."""
+        return any(id(tensor) in map(id, view.tensors()) for view in self.run.models.views)
+
     def close_if_empty(self) -> None:
         """It may be called from a forward or a step, so it waits for nothing."""
-        if not any(any(view.modules()) for view in self.run.models.views):
+        if not any(view.is_alive() for view in self.run.models.views):
             self.close(wait=False)
 
     @property
     def saw_model_in_use(self) -> bool:
         """A forward inside a compiled training step is not seen, but the optimizer's step is."""
         return self.path.saw_forward or (self.path.steps > 0 and self.run.optimizers.any_owned)
+
+    @property
+    def verdict(self) -> Verdict:
+        # A notebook keeps running after a cell's error, and keeps the error here.
+        broke = self.path.last_failure == (id(getattr(sys, "last_value", None)), self.path.steps + 1)
+        return "failed" if broke else verdict_of([self.status()])
 
     def resync(self, kept: Mapping[str, Mapping[int, Any]] | None) -> Repair:
         with self._gate.exclusive() as step:
@@ -126,6 +149,7 @@ class Agent:
         if self in _agents and self._stop_events():
             try:
                 with self._gate.exclusive() as step, _without_overrides():
+                    self.run.guard.run("last step", self.path.finish, step)
                     self.path.checks.close(step, error)
                 self._announce(may_raise=False)
             finally:
@@ -140,7 +164,7 @@ class Agent:
         # Python leaves an uncaught exception here; a prompt or a notebook also leaves those that the user survived.
         error = getattr(sys, "last_value", None)
         fatal = id(error) != self._earlier_error and not hasattr(sys, "ps1")
-        self.close(sys.exc_info()[1] or (error if fatal else None))
+        self.close(sys.exc_info()[1] or (error if fatal else exits.failure(self._gate.last_event)))
 
     def status(self) -> Status:
         run, history, last_event = self.run, self.history, self._gate.last_event
@@ -161,6 +185,8 @@ class Agent:
             last_activity=last_event and time.time() - (time.perf_counter() - last_event),
             gpus=run.memory.gpus(),
             forecasts=run.memory.forecasts(),
+            unchecked=run.unchecked,
+            changes_total=history.changes_total,
         )
 
     def recent(self) -> tuple[StepRecord, ...]:
@@ -179,6 +205,8 @@ class Agent:
             if was_running:
                 _agents.remove(self)
                 hooks.remove(self.path)
+                if not _agents:
+                    exits.stop_listening()
         return was_running
 
     def _report(self, scope: str, wrong: Mapping[str, Finding]) -> None:
@@ -224,6 +252,7 @@ _exit_handler_pid = 0
 def _register(agent: Agent) -> None:
     global _exit_handler_pid
     _agents.append(agent)
+    exits.listen()
     if _exit_handler_pid != os.getpid():
         _exit_handler_pid = os.getpid()
         atexit.register(_close_all)

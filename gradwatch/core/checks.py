@@ -11,17 +11,20 @@ import torch
 from torch.optim import Optimizer
 
 from gradwatch.core.dispatch import Dispatcher
-from gradwatch.probes import graph, temporary_hooks
-from gradwatch.probes.tensors import Node, collector_paused
+from gradwatch.probes import frames, graph, temporary_hooks
+from gradwatch.probes.models import ModelView
+from gradwatch.probes.tensors import Node, collector_paused, tensors_in
 from gradwatch.probes.values import why_unreadable
 from gradwatch.records import HostMemory
-from gradwatch.rules.base import Backward, Failure, Report, Rule, Run, Step, Update
+from gradwatch.rules.base import Applied, Backward, Failure, Report, Rule, Run, Step, Update
 from gradwatch.tracking.graphs import HEALTHY_GRAPHS
 from gradwatch.tracking.growth import Moment
-from gradwatch.tracking.optimizers import TrackedOptimizer
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 
 _WALKS_PER_STEP = 4
 _LONGEST_BATCH_GAP = 64
+_STEPS_WITHOUT_FORWARD = 4
+_DROPS_BETWEEN_LOOKS = 64
 
 
 class Checks:
@@ -34,6 +37,7 @@ class Checks:
     def step_opened(self, step: Step, changed: bool, mean_step_seconds: float) -> None:
         run = self._run
         if step.sampled:
+            step.gradients.open(run.graphs.round)
             self._guarded("devices", self._look_at_devices, step)
         if step.sampled and not run.models.sharded:
             self._guarded("sparsity", run.sparsity.read_if_due, step.number, changed, mean_step_seconds)
@@ -59,7 +63,50 @@ class Checks:
                 self.rules.send(Rule.graph_walked, step, walk)
                 if step.sampled:
                     step.expects_error = False
+                    self._guarded("canaries", run.canaries.note_order, walk, run.models.parameter_ids)
                     self.rules.send(Rule.before_backward, step, Backward(walk, parameters, inputs))
+        step.sampling_seconds += perf_counter() - started
+
+    def before_backward(self, step: Step) -> None:
+        """Sampled, and only of one that fills `.grad`."""
+        started = perf_counter()
+        self._guarded("gradients", step.gradients.before_backward, self._run.models.tensors())
+        step.sampling_seconds += perf_counter() - started
+
+    def after_backward(self, step: Step, fills_gradients: bool) -> None:
+        """Sampled."""
+        started = perf_counter()
+        if fills_gradients:
+            self._guarded("gradients", step.gradients.after_backward, self._run.models.tensors())
+        self.rules.send(Rule.after_backward, step)
+        step.sampling_seconds += perf_counter() - started
+
+    def await_hand_update(self, step: Step, roots: Sequence[Any], inputs: Sequence[Any] | None) -> None:
+        by_hand, models = step.by_hand, self._run.models
+        if inputs is not None and models.parameter_ids.isdisjoint(map(id, inputs)):
+            return
+        if step.sampled or not by_hand.is_stepping:
+            by_hand.views = models.own_views()
+        trains = step.was_training
+        if trains is None and not (by_hand.is_stepping or inputs is not None):
+            declared = models.loose is not None and (models.loose.declared or self._run.optimizers.any_owned)
+            trains = declared or any(root.training for view in by_hand.views for _, root in view.roots())
+        by_hand.after_backward(step.sampled, inputs is None and trains is not False, step.backward_position)
+        if by_hand.dropped and not by_hand.dropped % _DROPS_BETWEEN_LOOKS:
+            self.rules.send(Rule.gradients_dropped, step, graph.root_nodes(roots))
+
+    def updated(self, step: Step, tracked: TrackedOptimizer | None, optimizer: Optimizer | None, turned: bool) -> None:
+        """On a sampled step, or when the canary has turned. Without an optimizer, the update was made by hand."""
+        models, started = self._run.models, perf_counter()
+        site = frames.site_at(tracked.position if tracked else step.backward_position)
+        applied = Applied(tracked, models.held_by(optimizer) if optimizer else models.parameters(), site)
+        if turned:
+            self.rules.send(Rule.canary_turned, step, applied)
+        if step.sampled:
+            self.rules.send(Rule.updated, step, applied)
+            step.gradients.forget(map(id, applied.parameters.values()))
+            if optimizer:
+                self._guarded("gradients", step.gradients.restamp, tensors_in(optimizer))
         step.sampling_seconds += perf_counter() - started
 
     def before_update(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer, has_closure: bool) -> None:
@@ -67,6 +114,9 @@ class Checks:
         models.claim(optimizer)
         self._run.optimizers.refresh(tracked, optimizer)
         update = Update(tracked, optimizer, models.held_by(optimizer), has_closure)
+        if len(step.stepped) < FEW_OPTIMIZERS:
+            groups = [] if models.sharded else [group["params"] for group in optimizer.param_groups]
+            tracked.canary = self._guarded("canaries", self._run.canaries.choose, groups, tracked.canary)
         step.expects_error = False
         self.rules.send(Rule.before_update, step, update)
         if step.expects_error:
@@ -85,6 +135,17 @@ class Checks:
         """An optimizer with none of the models' parameters may hold their master copies."""
         tracked.last_step = step.number
         self._guarded("coverage", self._run.coverage.look_at_outsiders, step, tracked, optimizer)
+
+    def forward_unseen(self, step: Step, nodes_built: int) -> None:
+        """As a step closes, while no forward has ever been seen."""
+        run = self._run
+        if step.number == _STEPS_WITHOUT_FORWARD and any(map(_has_forward, run.models.views)):
+            run.note_unchecked(
+                "no forward was seen, as with model.forward(x) or a compiled training step, so layers that get no "
+                "gradient, and graphs that validation frees before the next step, were not looked for"
+            )
+        if nodes_built > run.unmarked_graphs.many_nodes:
+            self._guarded("unmarked graphs", run.unmarked_graphs.look_for_batches, step, nodes_built)
 
     def step_closed(self, step: Step) -> None:
         run = self._run
@@ -117,6 +178,10 @@ class Checks:
             "memory": uses or (),
         }
 
+    def memory_changed(self, step: Step) -> None:
+        self._guarded("unexplained", self._run.unexplained.update, step.number)
+        self.rules.send(Rule.memory_changed, step)
+
     def failed(
         self,
         step: Step,
@@ -130,12 +195,14 @@ class Checks:
         step.expects_error = False
         failure = Failure(phase, original or error, backward, after_change)
         for finding in chain(*self.rules.send(Rule.failed, step, failure)):
-            if hasattr(error, "add_note"):  # Python 3.11
-                error.add_note(str(replace(finding, step=step.number)))
+            note = str(replace(finding, step=step.number))
+            if hasattr(error, "add_note") and note not in getattr(error, "__notes__", ()):  # Python 3.11
+                error.add_note(note)
 
     def close(self, step: Step, error: BaseException | None) -> None:
         self._unhook()
         self.rules.send(Rule.closed, step, error)
+        self._run.canaries.close()
 
     def _look_at_devices(self, step: Step) -> None:
         memory, devices = self._run.memory, self._run.models.devices()
@@ -151,6 +218,8 @@ class Checks:
         piles = self._guarded("holders", self._run.holders.observe, at, host, self._run.memory.devices)
         if piles is not None:
             self.rules.send(Rule.holders_measured, step, piles)
+            if not at.batch and any(outlook.trend.rise for outlook in self._run.memory.outlooks()):
+                self.memory_changed(step)
 
     def _audit(self, step: Step, update: Update) -> None:
         run = self._run
@@ -166,3 +235,7 @@ class Checks:
         if self._unhook_update:
             self._unhook_update()
             self._unhook_update = None
+
+
+def _has_forward(view: ModelView) -> bool:
+    return any(type(module).forward is not torch.nn.Module.forward for _, module in view.modules())

@@ -38,10 +38,10 @@ class Gate:
         self._first = self.local.step = new_step()
 
     @opaque
-    def handle(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None:
-        started, step = perf_counter(), self.local.step or self._admit_thread()
+    def handle(self, event: Callable[[Any, Unpack[Details]], Any], *details: Unpack[Details]) -> Any:
+        started, step, answer = perf_counter(), self.local.step or self._admit_thread(), None
         if step.busy:
-            return
+            return None
         try:
             step.busy = True
             with step.without_overrides:
@@ -49,9 +49,9 @@ class Gate:
                     if self._shared:
                         with self._lock:
                             if self.running:
-                                event(step, *details)
+                                answer = event(step, *details)
                     elif self.running:
-                        event(step, *details)
+                        answer = event(step, *details)
                 except Exception as error:
                     if self._guard.failed(event.__name__, error):
                         raise
@@ -61,6 +61,7 @@ class Gate:
                 self._tell(step)
         finally:
             step.busy = False
+        return answer
 
     @contextmanager
     def exclusive(self) -> Iterator[Step]:

@@ -1,7 +1,7 @@
 """Step records in constant memory. One thread writes at a time; any thread may read."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -24,6 +24,7 @@ class History:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.shape_changes = 0
+        self.changes_total = 0
         self._recent: deque[Row] = deque(maxlen=_KEPT)
         self._changes: deque[tuple[int, ShapeChange]] = deque(maxlen=_KEPT)
         self._timeline: list[tuple[Row, Mapping[str, Any]]] = []
@@ -42,12 +43,15 @@ class History:
             if len(self._timeline) == _KEPT:
                 self._timeline, self._stride = self._timeline[::2], self._stride * 2
 
-    def note_samples(self, samples: Mapping[str, Any]) -> None:
-        self._samples = {**self._samples, **{name: value for name, value in samples.items() if value is not None}}
+    def note_samples(self, samples: Mapping[str, Any], unknown: Container[str]) -> None:
+        """What is None keeps its last sample, unless it was looked for and is `unknown`."""
+        known = {name: value for name, value in samples.items() if value is not None or name in unknown}
+        self._samples = {**self._samples, **known}
 
     def add_changes(self, step: int, changes: Iterable[ShapeChange]) -> None:
         for change in changes:
             self._changes.append((step, change))
+            self.changes_total += 1
             reshaped = change.change in ("resized", "replaced") and change.old_shape != change.new_shape
             self.shape_changes += reshaped and not change.is_buffer
 

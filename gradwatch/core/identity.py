@@ -31,7 +31,7 @@ def identify(run: str | None, model: str) -> Identity:
     """`run` is the given name, else the scheduler's job id, else the script's name with a tag of this launch."""
     rank, world_size = _rank_and_world_size()
     name = run or _job_id() or f"{_script_name()}-{_launch_tag(world_size)}"
-    return Identity(printable(name), rank, world_size, printable(model), time.time())
+    return Identity(printable(name), rank, world_size, printable(model), time.time(), _launch(world_size))
 
 
 def local_rank() -> int:
@@ -80,6 +80,16 @@ def _script_name() -> str:
 
 def _launch_tag(world_size: int) -> str:
     return hashlib.sha256(ascii(_launch_facts(world_size)).encode()).hexdigest()[:6]
+
+
+def _launch(world_size: int) -> str | None:
+    """Only where the ranks are sure to agree on it."""
+    environment = os.environ
+    by_torchrun = "TORCHELASTIC_RUN_ID" in environment and _number("LOCAL_WORLD_SIZE") == world_size
+    if world_size == 1 or by_torchrun or re.fullmatch(_UUID, environment.get("TORCHELASTIC_RUN_ID", "")):
+        return _launch_tag(world_size)
+    job = next(filter(None, map(environment.get, _JOB_VARIABLES)), None)
+    return job and printable(f"{job}.{_number('SLURM_RESTART_COUNT') or 0}")
 
 
 def _launch_facts(world_size: int) -> tuple[object, ...]:

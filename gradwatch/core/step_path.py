@@ -17,16 +17,19 @@ from torch.optim import Optimizer
 from gradwatch.core.checks import Checks
 from gradwatch.core.gate import Gate
 from gradwatch.core.history import History
+from gradwatch.core.strangers import Strangers
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames, graph, node_ages
 from gradwatch.probes.tensors import read_device, read_grad, read_shape
-from gradwatch.probes.watchers import Stepped
+from gradwatch.probes.watchers import Stepped, thread
 from gradwatch.records import ShapeChange
 from gradwatch.rules.base import Report, Rule
+from gradwatch.tracking.hand_updates import PATIENCE
 from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.tracking.run import Run
 from gradwatch.tracking.step import Clock, Step
 from gradwatch.tracking.threads import note_training
+from gradwatch.tracking.trials import trials
 
 # Past this many calls of one optimizer on one backward, it is rather that the backwards cannot be seen.
 _CALLS_PER_BACKWARD = 16
@@ -38,6 +41,7 @@ _SHARE_CALLED = 1 / 4
 _FEW_MODULES = 64
 _MOST_CHANGES = 4096
 _TRAINING_BATCHES_UNREAD = 32
+_FROM_THE_WALK = ("graph_nodes", "saved_tensors", "saved_bytes")
 
 _dereference = weakref.ref.__call__
 
@@ -50,9 +54,14 @@ class StepPath:
         self.checks = Checks(run, report, lambda error: self.gate.handle(self.update_failed, error))
         self.after_forward = run.graphs.after_forward
         run.graphs.on_validation_batch = lambda step, nodes: self.checks.rules.send(Rule.validation_batch, step, nodes)
+        run.graphs.on_waiting_batch = lambda step, nodes: self.checks.rules.send(Rule.batch_waits, step, nodes)
+        self.strangers = Strangers(run)
+        # The id of the last error that came out of a forward or a backward, and the step that it broke.
+        self.last_failure = 0, 0
         self._run, self._history = run, history
         self._models, self._optimizers, self._graphs = run.models, run.optimizers, run.graphs
         self._sampler, self._wakes, self._memory = run.sampler, run.wakes, run.memory
+        self._canaries = run.canaries
         self._cpu_at_start = process_time()
         self._node_counter = node_ages.node_counter if run.guard.probes["node_count"] else lambda: None
         self._changes: list[ShapeChange] = []
@@ -74,6 +83,8 @@ class StepPath:
 
     def before_forward(self, step: Step, module: nn.Module) -> None:
         models, key = self._models, id(module)
+        if step.by_hand.is_waiting and not step.has_looked_for_update:
+            self._look_for_hand_update(step)
         if self._clock.step == 1 and step.backwards and self._is_unclocked():
             self._close_round(step)
         if not step.open:
@@ -94,9 +105,11 @@ class StepPath:
                 if not models.unchanged() and self.rescan(step):
                     self.checks.step_opened(step, True, self._mean_step_seconds())
         step.trailing, self.saw_forward = False, True
+        if key in trials.resting:
+            trials.wake(module)
         if (view := models.view_of.get(key)) and torch.is_grad_enabled():
             step.views.add(view)
-            view.trainer = view.trainer or step.thread
+            view.trainer, view.called_at = view.trainer or step.thread, self._clock.step
         if step.sampled and (wrapper := DistributedDataParallel._active_ddp_module) is not None:
             models.note_wrapper(wrapper)
 
@@ -104,11 +117,18 @@ class StepPath:
         step.nodes.add_replicas(outputs, nodes_built)
 
     def forward_failed(self, step: Step, error: Exception, original: Exception) -> None:
+        self.last_failure = id(error), step.number
         self.checks.failed(step, "forward", error, self.poll(step), original=original)
 
     def before_backward(
-        self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None
-    ) -> None:
+        self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None, is_shared: bool
+    ) -> bool:
+        if (is_shared or not step.views) and not self.strangers.is_ours(step, roots, is_shared):
+            self.poll(step)
+            return False
+        by_hand = step.by_hand
+        if by_hand.is_waiting and by_hand.has_updated(last_look=True):
+            self._close_before_forward(step)
         if not step.open:
             self._open(step)
         if not step.backward_position:
@@ -116,8 +136,10 @@ class StepPath:
         while step.views:
             step.views.pop().trainer = step.thread
         step.stepped.clear()
-        step.trailing = False
+        step.trailing = step.has_looked_for_update = False
+        step.was_training = bool(step.training_modules) if step.batches else None
         step.backwards += 1
+        by_hand.waited += 1
         self._backwards += 1
         graphs, position = self._graphs, step.locator.find()
         step.earlier_backward_position, step.backward_position = step.backward_position, position
@@ -131,8 +153,25 @@ class StepPath:
         if step.mark:
             step.mark.freed = not keeps_graph
         step.batches, step.batch_mark = 0, None
+        if step.sampled and inputs is None:
+            self.checks.before_backward(step)
+        return step.sampled or by_hand.waited > by_hand.patience
+
+    def after_backward(self, step: Step, roots: Sequence[Any], inputs: Sequence[Any] | None) -> None:
+        if step.sampled:
+            self.checks.after_backward(step, inputs is None)
+        # Weights move between the backwards of a closure too.
+        by_hand, least = step.by_hand, PATIENCE if self._optimizers.any_owned else 0
+        if by_hand.waited > max(by_hand.patience, least) and not thread.step_frame:
+            self.checks.await_hand_update(step, roots, inputs)
+
+    def finish(self, step: Step) -> None:
+        """No forward follows the last update by hand."""
+        if step.by_hand.is_waiting and step.by_hand.has_updated(last_look=True):
+            self._close_by_hand(step)
 
     def backward_failed(self, step: Step, roots: Sequence[Any], error: Exception) -> None:
+        self.last_failure = id(error), step.number
         self.checks.failed(step, "backward", error, self.poll(step), graph.root_nodes(roots))
 
     def backward_made_graph(self, step: Step, gradients: Sequence[Any]) -> None:
@@ -148,6 +187,9 @@ class StepPath:
         if last:
             if step.sampled:
                 self.checks.before_update(step, *last, has_closure=True)
+                self.checks.updated(step, *last, turned=False)
+            step.by_hand.optimizer_stepped()
+            step.by_hand.waited = 0
             self._close(step, self._node_counter())
 
     def before_update(self, step: Step, optimizer: Optimizer, has_closure: bool) -> None:
@@ -176,11 +218,24 @@ class StepPath:
 
     def after_update(self, step: Step, optimizer: Optimizer) -> None:
         tracked = self._optimizers.by_id.get(id(optimizer))
+        if step.backwards and (tracked is None or tracked.reference() is not optimizer):
+            # The watch began inside this optimizer's closure.
+            tracked = self._admit(step, optimizer)
         if tracked is None or (not tracked.owned and self._is_foreign(step)):
             return
         if step.awaits_closure is tracked:
             step.awaits_closure = None
             self.checks.after_closure(step, tracked, optimizer)
+        turned, canary, groups, by_hand = False, tracked.canary, optimizer.param_groups, step.by_hand
+        if canary and canary.group < len(groups):
+            turned = self._canaries.has_turned(
+                canary, groups[canary.group]["params"], self._clock.step - (not step.open)
+            )
+        if turned or step.sampled:
+            self.checks.updated(step, tracked, optimizer, turned)
+        if 2 * by_hand.waited > by_hand.patience or not by_hand.patience:
+            by_hand.optimizer_stepped()
+        by_hand.waited, by_hand.training_line = 0, step.backward_position
         step.stepped[tracked] = step.stepped.get(tracked, 0) + 1
         tracked.sequence, tracked.thread = self._node_counter(), step.thread
         if step.open:
@@ -265,6 +320,31 @@ class StepPath:
         if step.sampled or round_ >= self._wakes.round:
             self.checks.step_opened(step, changed, self._mean_step_seconds())
 
+    def _look_for_hand_update(self, step: Step) -> None:
+        step.has_looked_for_update = True
+        if step.by_hand.has_updated(last_look=False):
+            self._close_by_hand(step)
+        elif step.by_hand.is_stepping:
+            # The update may show only after this forward, which then belongs to the next step.
+            self._graphs.retire_mark(step)
+
+    def _close_before_forward(self, step: Step) -> None:
+        """As if the update had been seen before the forwards that came since."""
+        forwards = step.mark if step.batches and step.by_hand.is_stepping else None, step.batches, step.batch_mark
+        if forwards[0]:
+            step.mark, forwards[0].step = None, forwards[0].step + 1
+        self._close_by_hand(step)
+        step.mark, step.batches, step.batch_mark = forwards
+
+    def _close_by_hand(self, step: Step) -> None:
+        tensors, step.by_hand.training_line = step.by_hand.tensors(), step.backward_position
+        if step.sampled:
+            step.canary = self._run.guard.run("canaries", self._canaries.choose, [tensors], step.canary)
+        turned = step.canary is not None and self._canaries.has_turned(step.canary, tensors, self._clock.step)
+        if turned or step.sampled:
+            self.checks.updated(step, None, None, turned)
+        self._close(step, self._node_counter())
+
     def _close_round(self, step: Step) -> None:
         self._graphs.close_round(step)
         self.checks.step_closed(step)
@@ -277,6 +357,8 @@ class StepPath:
         step.open = False
         if step.sampled and run.unmarked_graphs.is_due(self.steps):
             run.guard.run("unmarked graphs", run.unmarked_graphs.look, step)
+        if not self.saw_forward and sequence is not None:
+            self.checks.forward_unseen(step, sequence - step.nodes.starts[-1])
         graphs.close_round(step)
         more: dict[str, Any] = {}
         if self._changes:
@@ -287,7 +369,7 @@ class StepPath:
             risen = run.holders.has_risen(memory.devices)
         if step.sampled or risen or run.holders.next_look == number:
             more |= (samples := self.checks.sample(step))
-            self._history.note_samples(samples)
+            self._history.note_samples(samples, _FROM_THE_WALK if step.sampled and step.walked else ())
         elif graphs.round > wakes.round or not wakes.few_graphs < graphs.retained < wakes.many_graphs:
             self.checks.step_closed(step)
         nodes, built = step.nodes, None
@@ -300,6 +382,6 @@ class StepPath:
         try:
             news = run.guard.run("memory", memory.follow, number, closed_at, more.get("host")) if more else None
             if news:
-                self.checks.rules.send(Rule.memory_changed, step)
+                self.checks.memory_changed(step)
         finally:
             self._clock.step = number + 1

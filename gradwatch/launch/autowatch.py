@@ -26,9 +26,8 @@ from gradwatch.records import SEVERITIES, Status
 from gradwatch.report.logformat import decode, encode
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from gradwatch.core.agent import Agent
+    from gradwatch.launch.adopter import Adopter
 
 _ENDED_WATCHES_KEPT = 256
 
@@ -42,7 +41,7 @@ class AutoWatch:
         self._letter = mailbox / os.urandom(8).hex()
         self._guard = Guard()
         self._lock = threading.RLock()
-        self._own: Agent | None = None
+        self._adopter: Adopter | None = None
         self._agents: list[Agent] = []
         self._ended: deque[Status] = deque()
         # Scripts set variables such as CUDA_VISIBLE_DEVICES before they import torch, so we must not import it first.
@@ -74,35 +73,17 @@ class AutoWatch:
 
     def _install(self) -> None:
         from gradwatch.core import agent
-        from gradwatch.launch.find_models import ModelFinder
+        from gradwatch.launch.adopter import Adopter
         from gradwatch.probes import hooks
 
-        finder = ModelFinder(self._adopt, lambda module: hooks.watcher_of(module) is not None)
-
-        def see(thing: Any) -> None:
-            with self._lock:
-                self._guard.run("model search", finder.see, thing)
-
+        # A pool kills its workers, so they cannot wait until the end to tell.
+        on_finding = (lambda _: self._post()) if self._in_worker else None
+        self._adopter = Adopter(self._guard, lambda: read_settings(on_finding=on_finding))
         # A forked worker inherits its parent's entry.
         agent.on_start[:] = [each for each in agent.on_start if not isinstance(getattr(each, "__self__", 0), AutoWatch)]
         agent.on_start.append(self._note)
         self._agents += agent.agents()
-        hooks.set_finder(see)
-
-    def _adopt(self, model: nn.Module) -> None:
-        from gradwatch.core.agent import Agent, agents
-        from gradwatch.probes.models import model_name
-
-        if self._own is None or self._own.status().state != "running":
-            for old in agents():
-                old.close_if_empty()
-            # A pool kills its workers, so they cannot wait until the end to tell.
-            settings = read_settings(on_finding=(lambda _: self._post()) if self._in_worker else None)
-            self._own = Agent(settings, model_name(model))
-            if self._own.url:
-                # The script has no `watch.url` to print.
-                self._guard.say_once(self._own.url, f"watching {self._own.identity.model}; live at {self._own.url}")
-        self._own.add_models(model)
+        hooks.set_finder(self._adopter)
 
     def _note(self, agent: Agent) -> None:
         with self._lock:
@@ -113,7 +94,12 @@ class AutoWatch:
                 self._ended.remove(min(self._ended, key=_worst_severity))
 
     def _statuses(self) -> list[Status]:
-        return [*self._ended, *(agent.status() for agent in self._agents)]
+        statuses = [*self._ended, *(agent.status() for agent in self._agents)]
+        if statuses and self._adopter:
+            unchecked = (*statuses[-1].unchecked, *self._adopter.passed_over)
+            errors = statuses[-1].errors + self._guard.errors
+            statuses[-1] = dataclasses.replace(statuses[-1], unchecked=unchecked, errors=errors)
+        return statuses
 
     def _close(self, error: BaseException | None = None) -> None:
         if hooks := sys.modules.get("gradwatch.probes.hooks"):

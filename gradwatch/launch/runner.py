@@ -11,18 +11,21 @@ import runpy
 import sys
 import threading
 import types
+from collections import Counter
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 
+from gradwatch import exits
 from gradwatch.config import switched_on
 from gradwatch.launch.autowatch import AutoWatch
-from gradwatch.records import Severity, Status, at_least
+from gradwatch.records import Severity, Status, at_least, verdict_of
 from gradwatch.report.summary import in_brief
 
 FAILED_ON_FINDING = 3
+TOO_FEW_STEPS = 4
 
 
-def run(command: Sequence[str], is_module: bool, fail_on: Severity | None) -> int:
+def run(command: Sequence[str], is_module: bool, fail_on: Severity | None, min_steps: int = 0) -> int:
     """Returns the exit status. The interpreter is spent afterwards: its exit handlers have run."""
     pid = os.getpid()
     auto = None if switched_on("GRADWATCH_DISABLE") else AutoWatch.start()
@@ -35,6 +38,7 @@ def run(command: Sequence[str], is_module: bool, fail_on: Severity | None) -> in
         status, error = 1, uncaught
     if error is not None:
         _print_traceback(error)
+    exits.note(status)
 
     # The verdict must cover threads and workers that outlive the script's last line, yet an exit handler
     # cannot change the exit status. So take the interpreter's first two steps of shutdown here.
@@ -42,8 +46,8 @@ def run(command: Sequence[str], is_module: bool, fail_on: Severity | None) -> in
     atexit._run_exitfuncs()
 
     # A child that the script forked itself comes through here too.
-    if auto and os.getpid() == pid:
-        status = _conclude(auto.finish(), status, fail_on)
+    if (auto or min_steps) and os.getpid() == pid:
+        status = _conclude(auto.finish() if auto else [], status, fail_on, min_steps)
     if isinstance(error, KeyboardInterrupt):
         # Python then ends by SIGINT, which tells a calling shell to stop too. The traceback is already out.
         sys.excepthook = lambda *_: None
@@ -97,18 +101,25 @@ def _print_traceback(error: BaseException) -> None:
     sys.excepthook(type(error), error, traceback)
 
 
-def _conclude(statuses: Sequence[Status], status: int, fail_on: Severity | None) -> int:
+def _conclude(statuses: Sequence[Status], status: int, fail_on: Severity | None, min_steps: int) -> int:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    if not statuses:
-        _say("gradwatch: nothing was watched; no module with trainable parameters was called or stepped")
+    verdict = "failed" if status else verdict_of(statuses)
+    nothing = f"gradwatch: nothing was watched, as no backward reached a trainable tensor; verdict: {verdict}"
+    _say(in_brief(statuses, verdict) if statuses else nothing)
+    if status:
         return status
-    _say(in_brief(statuses))
     severities = {finding.severity for each in statuses for finding in each.findings}
-    if status == 0 and fail_on and any(at_least(severity, fail_on) for severity in severities):
+    if fail_on and any(at_least(severity, fail_on) for severity in severities):
         _say(f"gradwatch: exiting with {FAILED_ON_FINDING} because of --fail-on {fail_on}")
         return FAILED_ON_FINDING
-    return status
+    steps = Counter[int]()
+    for each in statuses:
+        steps[each.identity.rank] += each.steps
+    if max(steps.values(), default=0) < min_steps:
+        _say(f"gradwatch: exiting with {TOO_FEW_STEPS} because of --min-steps {min_steps}")
+        return TOO_FEW_STEPS
+    return 0
 
 
 def _say(text: str) -> None:

@@ -141,10 +141,21 @@ def selves(frames: Iterable[FrameType]) -> Iterator[torch.nn.Module]:
 
 
 def variable_name(value: object) -> str | None:
-    """What the user calls this object. A caller's name says more than that of a function's argument."""
+    """What the user calls this object."""
+    return (variable_of(value) or (None,))[-1]
+
+
+def variable_of(value: object) -> tuple[str, str] | None:
+    """Its function and its name. A caller's name says more than that of a function's argument."""
     for frame in reversed(list(stack())):
         if origin(frame.f_code.co_filename) == "user":
             for name, held in variables(frame).items():
                 if held is value and name != "self" and name[0] != "_":
-                    return name
+                    return frame.f_code.co_name, name
     return None
+
+
+def value_of(function: str, name: str) -> object:
+    """What that variable holds now. Each cell of a notebook is a new `<module>`."""
+    own = (frame for frame in stack() if frame.f_code.co_name == function)
+    return next((variables(frame).get(name) for frame in own if origin(frame.f_code.co_filename) == "user"), None)

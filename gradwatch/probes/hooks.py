@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, MethodType
 from typing import Any
 
@@ -21,17 +21,21 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from gradwatch.probes import frames, global_hooks, private, replicas, running_backwards
+from gradwatch.probes import frames, global_hooks, layers, loose_tensors, private, replicas, running_backwards
 from gradwatch.probes.dynamo import opaque, restore_frame, shell, skipping, wrapper
 from gradwatch.probes.global_hooks import STEP_WRAPPER
 from gradwatch.probes.running_backwards import unlabelled
-from gradwatch.probes.watchers import Stepped, Watcher, members, thread
+from gradwatch.probes.watchers import Finder, Stepped, Watcher, members, thread
 
-_SLOT = "_compiled_call_impl"
+_SLOT = layers.SLOT
+
+# With no more than these, each looks whether a backward is its own.
+_FEW_WATCHERS = 4
 
 _lock = threading.RLock()
 _watchers: tuple[Watcher, ...] = ()
-_finder: Callable[[nn.Module | Optimizer], None] | None = None
+_finder: Finder | None = None
+_observers = layers.observers
 _undo: list[Callable[[], object]] = []
 _handles: list[RemovableHandle] = []
 _postponed = False
@@ -71,13 +75,17 @@ def cover(watcher: Watcher, module: nn.Module) -> None:
     members[key] = (watcher, weakref.ref(module, functools.partial(members.pop, key)))
 
 
+def uncover(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        members.pop(id(module), None)
+
+
 def watcher_of(module: nn.Module) -> Watcher | None:
     entry = members.get(id(module))
     return entry[0] if entry else None
 
 
-def set_finder(finder: Callable[[nn.Module | Optimizer], None] | None) -> None:
-    """`finder` is shown each uncovered module before an outermost call of it, and each optimizer before its step."""
+def set_finder(finder: Finder | None) -> None:
     global _finder
     with _lock:
         _finder = finder
@@ -86,10 +94,14 @@ def set_finder(finder: Callable[[nn.Module | Optimizer], None] | None) -> None:
 
 def _get_call(module: nn.Module) -> Any:
     # Runs on every module call in the process. Module.__getattr__ would mask an AttributeError from here.
-    if is_dynamo_compiling() or thread.in_forward:
+    # Only Module.__call__ gets a wrapper: Dynamo's guards, scripting and getattr see the real value.
+    if is_dynamo_compiling():
         return module.__dict__.get(_SLOT)
     attributes = module.__dict__
-    # Only Module.__call__ gets the wrapper: Dynamo's guards, scripting and getattr see the real value.
+    if thread.in_forward:
+        if _observers and threading.get_ident() in _observers and sys._getframe(1).f_code is _MODULE_CALL:
+            return MethodType(layers.call, module)
+        return attributes.get(_SLOT)
     if (id(module) in members or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
         return MethodType(_forward, module)
     return attributes.get(_SLOT)
@@ -101,14 +113,13 @@ def _set_call(module: nn.Module, value: object) -> None:
 
 
 @opaque
-def _show_finder(thing: nn.Module | Optimizer) -> None:
-    if _finder:
-        _finder(thing)
+def _show_finder(event: Callable[..., None], *details: object) -> None:
+    event(*details)
 
 
 @wrapper
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    attributes, entry = module.__dict__, None
+    attributes, entry, called = module.__dict__, None, module
     call = attributes.get(_SLOT)
     if call is None:
         call = module._call_impl
@@ -116,8 +127,8 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not (is_compiling() or _graph_task() != -1 or _in_functorch() or _jit_trace() or _fx_trace()):
         if "dynamo_ctx" in attributes:  # the wrapper that torch.compile(model) returns
             module = attributes["_modules"].get("_orig_mod", module)
-        if _finder and id(module) not in members and not thread.in_unwatched_call:
-            _show_finder(module)
+        if (finder := _finder) and id(module) not in members and not thread.in_unwatched_call:
+            _show_finder(finder.before_forward, module)
         entry = members.get(id(module))
     if entry is None:
         outer = thread.in_unwatched_call
@@ -128,6 +139,8 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             thread.in_unwatched_call = outer
     watcher = entry[0]
     watcher.handle(watcher.before_forward, module)
+    if _observers:
+        call = MethodType(layers.call, called)
     try:
         thread.in_forward = True
         output = call(*args, **kwargs)
@@ -139,6 +152,14 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         thread.in_forward = thread.failure_told = False
     watcher.handle(watcher.after_forward, module, output)
     return output
+
+
+@opaque
+def _find_models(finder: Finder, roots: Any) -> None:
+    for watcher in _watchers:
+        if watcher.expects_backward():
+            return
+    finder.before_backward(roots)
 
 
 @opaque
@@ -155,14 +176,18 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(roots, *args, **kwargs)
         if _postponed:
             _update_patches()
-        watchers = _watchers if len(_watchers) < 2 else _expecting_backward()
+        if finder := _finder:
+            _find_models(finder, roots)
+        watchers = _watchers if len(_watchers) <= _FEW_WATCHERS else _expecting_backward()
         if watchers and _skip_step_wrapper:
             _skip_step_wrapper()  # torch._dynamo.reset() can clear the mark
         # torch passes the gradients, retain_graph, create_graph and inputs by position.
         keeps_graph = len(args) > 1 and bool(args[1])
         inputs = None if kwargs.get("accumulate_grad") or len(args) < 4 else args[3]
+        following = []
         for watcher in watchers:
-            watcher.handle(watcher.before_backward, roots, keeps_graph, inputs)
+            if watcher.handle(watcher.before_backward, roots, keeps_graph, inputs, len(_watchers) > 1):
+                following.append(watcher)
         stepped: Stepped = []
         try:
             if unlabelled.setdefault(None, stepped) is not stepped:
@@ -180,9 +205,12 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
         if len(args) > 2 and args[2]:
             for watcher in watchers:
                 watcher.handle(watcher.backward_made_graph, result)
+        for watcher in following:
+            watcher.handle(watcher.after_backward, roots, inputs)
         if stepped and not _inside_step(sys._getframe(1)):
-            for optimizer, _ in stepped if _finder else ():
-                _show_finder(optimizer)
+            if finder:
+                for optimizer, _ in stepped:
+                    _show_finder(finder.before_update, optimizer)
             for watcher in watchers:
                 watcher.handle(watcher.backward_updated, stepped)
         return result
@@ -212,8 +240,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if thread.step_frame and _inside_step(frame.f_back):
         return
     thread.step_frame = id(frame)
-    if _finder:
-        _show_finder(optimizer)
+    if finder := _finder:
+        _show_finder(finder.before_update, optimizer)
     has_closure = (args[1] if len(args) > 1 else kwargs.get("closure")) is not None
     for watcher in _watchers:
         watcher.handle(watcher.before_update, optimizer, has_closure)
@@ -229,7 +257,11 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 @shell
 def _registered(module: nn.Module, name: str, value: object) -> None:
-    if not is_compiling() and (entry := members.get(id(module))):
+    if is_compiling():
+        return
+    if finder := _finder:
+        _show_finder(finder.registered, module, value)
+    if entry := members.get(id(module)):
         entry[0].handle(entry[0].registered, module, name)
 
 
@@ -244,6 +276,7 @@ def _update_patches() -> None:
             for probe, install in (("forward", _patch_forward), ("backward", _patch_backward), ("step", _patch_step)):
                 if not private.missing(probe):
                     install()
+            _undo.append(loose_tensors.patch())
         if _postponed:
             return
         if wanted and not _handles:
@@ -302,6 +335,7 @@ def _forget_in_child() -> None:
     global _watchers, _finder, _lock
     _watchers, _finder, _lock = (), None, threading.RLock()
     members.clear()
+    _observers.clear()
 
 
 if hasattr(os, "register_at_fork"):

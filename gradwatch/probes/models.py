@@ -6,10 +6,11 @@ import gc
 import math
 import operator
 import threading
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import compress
+from itertools import compress, repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from gradwatch.probes.tensors import is_distributed, is_tensor, read_shape, shap
 from gradwatch.records import Shape, ShapeChange
 
 _stores = itemgetter("_parameters", "_buffers", "_modules")
+_parameter_store = itemgetter("_parameters")
 # It lists the values of many tuples or dicts in one call.
 _contents = gc.get_referents
 # The first is quicker, and came with Python 3.11.
@@ -79,6 +81,9 @@ class ModelView:
         self.sharded = False
         # The thread that trains it, which alone may read its gradients.
         self.trainer: threading.Thread | None = None
+        # The step of its last call, and when it last changed, by `time.monotonic`.
+        self.called_at = math.inf
+        self.scanned_at = 0.0
         self._on_module = on_module
         self._names: list[str] = []
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -94,6 +99,9 @@ class ModelView:
         inner = {id(child) for _, module in self.modules() for child in module._modules.values()}
         return [(name, module) for name, module in self.modules() if id(module) not in inner]
 
+    def is_alive(self) -> bool:
+        return any(self.modules())
+
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         for name, reference in zip(self._names, self._modules, strict=True):
             if (module := reference()) is not None:
@@ -107,6 +115,13 @@ class ModelView:
                 if tensor is not None and id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
                     seen.add(id(tensor))
                     yield f"{prefix}.{key}" if prefix else key, tensor
+
+    def tensors(self) -> list[Tensor]:
+        """The parameters, a tied one as often as it has names. It may run at every step, so it stays in C."""
+        modules = list(map(_dereference, self._modules))
+        live = compress(modules, map(operator.is_not, modules, repeat(None)))
+        values = _contents(*map(_parameter_store, map(vars, live)))
+        return list(compress(values, map(issubclass, map(type, values), repeat(Tensor))))
 
     def buffers(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self.modules():
@@ -127,7 +142,7 @@ class ModelView:
 
     def rescan(self) -> list[tuple[ShapeChange, Slot | None]]:
         """What changed since the last scan, each with the slot as it was."""
-        model = self.model()
+        model, self.scanned_at = self.model(), time.monotonic()
         modules = [found for name, root in self.roots() for found in named_modules(root, name)]
         known = set(map(id, map(_dereference, self._modules)))
         for _, module in modules:
@@ -145,11 +160,7 @@ class ModelView:
         self._names, self._modules, self.slots = names, references, slots
         self._ids, self._has_shape, self._shapes = ids, has_shape, shapes
         self.parameter_ids, self.elements = parameter_ids, elements
-        changes = [
-            (change, before.get(name))
-            for name in {**before, **self.slots}
-            if (change := _compare(name, before.get(name), self.slots.get(name)))
-        ]
+        changes = changes_between(before, slots)
         self.sharded |= any(_was_emptied(change) for change, _ in changes)
         if model is None:
             changes = [(change, slot) for change, slot in changes if change.change != "removed"]
@@ -166,6 +177,11 @@ class ModelView:
                         self.sharded |= not _SHARD_SIGNS.isdisjoint(tensor.__dict__)
                         shape = None if nn.parameter.is_lazy(tensor) else shape_of(tensor)
                         yield join(prefix, key), Slot(id(tensor), shape, is_buffer, is_distributed(tensor))
+
+
+def changes_between(before: dict[str, Slot], now: dict[str, Slot]) -> list[tuple[ShapeChange, Slot | None]]:
+    compared = ((_compare(name, before.get(name), now.get(name)), before.get(name)) for name in {**before, **now})
+    return [(change, slot) for change, slot in compared if change]
 
 
 def _compare(name: str, old: Slot | None, new: Slot | None) -> ShapeChange | None:

@@ -26,7 +26,8 @@ read_device = _BASE.device.__get__
 read_grad = _BASE.grad.__get__
 read_node = _BASE.grad_fn.__get__
 _read_base = _BASE._base.__get__
-_read_version = _BASE._version.__get__
+read_version = _BASE._version.__get__
+read_is_leaf = _BASE.is_leaf.__get__
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -49,7 +50,7 @@ def shape_of(tensor: Tensor) -> Shape | None:
 
 def version_of(tensor: Tensor) -> int:
     try:
-        return int(_read_version(tensor))
+        return int(read_version(tensor))
     except RuntimeError as error:  # an inference tensor
         pass_on(error)
         return 0

@@ -12,7 +12,7 @@ from gradwatch.probes.tensors import storage_of
 
 T = TypeVar("T")
 
-_dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
+dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -30,7 +30,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def why_unreadable(devices: Iterable[torch.device]) -> str | None:
     """Why values on these devices must not be read now, if so."""
-    if _dispatch_modes():
+    if dispatch_modes():
         return "a dispatch mode would see the reads"
     for device in {device for device in devices if device.type not in ("cpu", "meta")}:
         if is_capturing(device):
@@ -44,15 +44,29 @@ def may_read(*tensors: Tensor) -> bool:
     return not why_unreadable(tensor.device for tensor in tensors)
 
 
-def checksum(tensor: Tensor) -> tuple[object, ...] | None:
+def checksum(tensor: Tensor | None) -> tuple[object, ...] | None:
     """Differs when the values have moved; None where they cannot be read."""
-    if storage_of(tensor) is None or tensor.is_quantized or tensor.is_nested or not may_read(tensor):
+    if tensor is None or storage_of(tensor) is None or tensor.is_quantized or tensor.is_nested or not may_read(tensor):
         return None
     values = tensor.detach()
     # Sums of a strided sample are cheap, and in float64 they show the smallest update. MPS cannot convert to that.
     sample = spread(values, 4096).cpu().to(torch.complex128 if values.is_complex() else torch.float64)
     whole = values.sum().item() if values.dtype in (torch.float32, torch.float64) else None
-    return repr(sample.sum().item()), repr(sample.abs().sum().item()), repr(whole)
+    # Weighted by position, since the two biases of a softmax move by equal and opposite amounts.
+    return repr(sample.cumsum(0).sum().item()), repr(sample.abs().sum().item()), repr(whole)
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The mean absolute value of a sample. Ask only where `checksum` can read."""
+    return float(spread(tensor.detach(), 4096).cpu().abs().double().mean())
+
+
+def are_alike(one: Tensor, other: Tensor) -> bool:
+    """Whether one began as a copy of the other. Weights that were drawn apart are nearly orthogonal."""
+    if one.shape != other.shape or not (checksum(one) and checksum(other)) or one.is_complex():
+        return False
+    first, second = (spread(each.detach(), 4096).cpu().double() for each in (one, other))
+    return bool(torch.nn.functional.cosine_similarity(first, second, dim=0) > 0.7)
 
 
 def some_of(items: list[T], most: int = 16) -> list[T]:

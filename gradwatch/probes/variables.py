@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import operator
 import sys
 from types import CellType, FrameType
 from typing import Any
@@ -18,6 +19,8 @@ from gradwatch.interrupts import pass_on
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # In `_PyInterpreterFrame`, eight pointers and eight bytes of flags come before the variables.
 _HEADER = 8 * _WORD + 8
+_read = operator.attrgetter("value")
+_slot_at: Any = ctypes.py_object.from_address
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
@@ -30,22 +33,22 @@ def variables(frame: FrameType) -> dict[str, Any]:
     # From 3.11, an argument that is also a cell has one slot.
     shared = code.co_varnames if sys.version_info >= (3, 11) else ()
     slots = (*code.co_varnames, *(name for name in code.co_cellvars if name not in shared), *code.co_freevars)
-    found = {}
+    found, (base, offset) = {}, _first_slot(frame)
     for index, name in enumerate(slots):
-        # One C call reads the slot and takes a reference, so no other thread can free the value in between.
-        slot: Any = ctypes.py_object.from_address(_first_slot(frame) + index * _WORD)
         try:
-            value = slot.value
+            # All in one C call, so that the frame's own thread can neither leave it nor free the value in between.
+            value = next(map(_read, map(_slot_at, map((offset + index * _WORD).__add__, map(_read, [base])))))
             found[name] = value.cell_contents if name in cells and type(value) is CellType else value
         except ValueError as error:  # an unbound variable
             pass_on(error)
     return found
 
 
-def _first_slot(frame: FrameType) -> int:
+def _first_slot(frame: FrameType) -> tuple[ctypes.c_size_t, int]:
+    """An address, and the distance from it. From 3.11 the variables move when their function returns."""
     if sys.version_info < (3, 11):
-        return id(frame) + FrameType.__basicsize__ - _WORD
-    return _address_at(id(frame) + object.__basicsize__ + _WORD) + _HEADER
+        return ctypes.c_size_t(id(frame)), FrameType.__basicsize__ - _WORD
+    return ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + _WORD), _HEADER
 
 
 def _address_at(address: int) -> int:
@@ -53,7 +56,8 @@ def _address_at(address: int) -> int:
 
 
 def _has_known_layout(first: object, second: object) -> bool:
-    start = _first_slot(sys._getframe())
+    base, offset = _first_slot(sys._getframe())
+    start = base.value + offset
     return (_address_at(start), _address_at(start + _WORD)) == (id(first), id(second))
 
 

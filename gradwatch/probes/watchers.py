@@ -22,7 +22,7 @@ Stepped = list[tuple[Optimizer, Position | None]]
 
 
 class Handle(Protocol):
-    def __call__(self, event: Callable[[Any, Unpack[Details]], None], *details: Unpack[Details]) -> None: ...
+    def __call__(self, event: Callable[[Any, Unpack[Details]], Any], *details: Unpack[Details]) -> Any: ...
 
 
 class Watcher(Protocol):
@@ -47,7 +47,10 @@ class Watcher(Protocol):
 
     def forward_failed(self, step: Any, error: Exception, original: Exception) -> None: ...
 
-    def before_backward(self, step: Any, roots: Any, keeps_graph: bool, inputs: Any) -> None: ...
+    def before_backward(self, step: Any, roots: Any, keeps_graph: bool, inputs: Any, is_shared: bool) -> bool:
+        """`is_shared`: the graph may be another watcher's. True asks for `after_backward`."""
+
+    def after_backward(self, step: Any, roots: Any, inputs: Any) -> None: ...
 
     def backward_failed(self, step: Any, roots: Any, error: Exception) -> None: ...
 
@@ -58,6 +61,20 @@ class Watcher(Protocol):
     def before_update(self, step: Any, optimizer: Optimizer, has_closure: bool) -> None: ...
 
     def after_update(self, step: Any, optimizer: Optimizer) -> None: ...
+
+
+class Finder(Protocol):
+    """Looks for models that nobody watches yet. It is called on the thread that trains them."""
+
+    def before_forward(self, module: nn.Module) -> None:
+        """Of an outermost module that no watcher covers."""
+
+    def before_backward(self, roots: Sequence[Any]) -> None:
+        """Of one that follows no watched forward."""
+
+    def before_update(self, optimizer: Optimizer) -> None: ...
+
+    def registered(self, parent: nn.Module, child: object) -> None: ...
 
 
 class _Thread(threading.local):

@@ -35,12 +35,20 @@ def jobs(recordings: Iterable[Recording]) -> list[list[Recording]]:
     found: list[list[Recording]] = []
     for recording in sorted(recordings, key=lambda recording: recording.status.identity.started):
         run = recording.status.identity.run
-        job = next((job for job in reversed(found) if job[0].status.identity.run == run), None)
+        namesakes = (job for job in reversed(found) if job[0].status.identity.run == run)
+        job = next((job for job in namesakes if not _is_another_launch(recording, job)), None)
         if job is not None and _belongs(recording, job):
             job.append(recording)
         else:
             found.append([recording])
     return [sorted(job, key=lambda recording: recording.status.identity.rank) for job in found]
+
+
+def _is_another_launch(recording: Recording, job: Sequence[Recording]) -> bool:
+    """A rank that was watched before it started the others took itself for a job of one."""
+    ours = recording.status.identity
+    peers = (other.status.identity for other in job if other.status.identity.world_size == ours.world_size)
+    return any(ours.launch and peer.launch and peer.launch != ours.launch for peer in peers)
 
 
 def _belongs(recording: Recording, job: Sequence[Recording]) -> bool:

@@ -6,14 +6,14 @@ from html import escape
 
 from gradwatch.records import Finding, Status
 from gradwatch.report.merge import merge_findings
-from gradwatch.report.summary import caveats, verdict
+from gradwatch.report.summary import caveats, outcome
 from gradwatch.wording import count
 
 _COLOURS = {"critical": "#e5484d", "warning": "#d9930d", "info": "#3b82f6"}
 
 
-def render(status: Status, url: str | None) -> str:
-    facts = f"{status.identity.model}, {count(status.steps, 'step')}, {verdict(status.findings)}"
+def render(status: Status, url: str | None, verdict: str) -> str:
+    facts = f"{status.identity.model}, {count(status.steps, 'step')}, {outcome([status], verdict)}"
     link = f' &middot; <a href="{escape(url)}" target="_blank" rel="noopener">live page</a>' if url else ""
     parts = [f"<div><b>gradwatch</b>: {escape(facts)}{link}</div>"]
     parts += [f"<div>note: {escape(note)}</div>" for note in caveats([status], whole_job=False)]

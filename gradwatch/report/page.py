@@ -26,7 +26,7 @@ def view(recordings: Sequence[Recording], live: bool) -> str:
     if recordings:
         statuses = [recording.status for recording in recordings]
         data.update(summary.as_data(recordings))
-        data["verdict"] = summary.verdict([item.finding for item in merge_findings(statuses)])
+        data["verdict"] = summary.tally([item.finding for item in merge_findings(statuses)])
         data["caveats"] = summary.caveats(statuses, whole_job=not live)
         for watch, recording in zip(data["watches"], recordings, strict=True):
             watch["columns"] = _columns(recording)

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gradwatch.records import SEVERITIES, Finding, Shape, Status
+from gradwatch.records import SEVERITIES, Finding, Shape, Status, verdict_of
 from gradwatch.report.logformat import encode
 from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, rank_list
 from gradwatch.report.recording import Recording
-from gradwatch.wording import count, printable, size
+from gradwatch.wording import count, names, printable, size
 
 _CHANGES_SHOWN = 10
 _STATES = {"running": "still running or killed", "finished": "finished", "failed": "failed"}
@@ -22,6 +22,7 @@ def as_data(recordings: Sequence[Recording]) -> dict[str, Any]:
     return {
         "version": 1,
         "run": statuses[0].identity.run,
+        "verdict": saved_verdict(statuses),
         "findings": [
             {**dataclasses.asdict(item.finding), "model": item.model, "ranks": item.ranks}
             for item in merge_findings(statuses)
@@ -41,6 +42,8 @@ def _watch_data(recording: Recording) -> dict[str, Any]:
         "updated": recording.updated,
         "host": recording.host,
         "state": status.state,
+        "verdict": saved_verdict([status]),
+        "unchecked": status.unchecked,
         "steps": status.steps,
         "step_seconds_total": status.step_seconds_total,
         "retained_graphs": status.retained_graphs,
@@ -58,7 +61,7 @@ def as_text(recordings: Sequence[Recording]) -> str:
     statuses = [recording.status for recording in recordings]
     findings = merge_findings(statuses)
     several = any(status.identity.world_size > 1 or status.identity.rank for status in statuses)
-    lines = [f"run {statuses[0].identity.run}: {verdict([item.finding for item in findings])}"]
+    lines = [f"run {statuses[0].identity.run}: {outcome(statuses, saved_verdict(statuses))}"]
     lines += [f"  {_watch_line(status, several)}" for status in statuses]
     lines += [f"  note: {note}" for note in caveats(statuses)]
     for item in findings:
@@ -67,13 +70,16 @@ def as_text(recordings: Sequence[Recording]) -> str:
     if resolved := [item for item in findings if item.finding.resolved_step is not None]:
         lines += ["", "resolved:", *(f"  {_brief(item, several)}" for item in resolved)]
     if changes := merge_changes(recordings):
-        earlier = len(changes) - _CHANGES_SHOWN
-        lines += ["", "shape changes:" if earlier <= 0 else f"shape changes (after {earlier} earlier ones):"]
+        by_rank = Counter[int]()
+        for status in statuses:
+            by_rank[status.identity.rank] += status.changes_total
+        earlier = max(len(changes), *by_rank.values()) - _CHANGES_SHOWN
+        lines += ["", "shape changes:" if earlier <= 0 else f"shape changes (after {earlier:,} earlier ones):"]
         lines += [f"  {_change_line(item, several)}" for item in changes[-_CHANGES_SHOWN:]]
     return "\n".join(map(printable, lines))
 
 
-def in_brief(statuses: Sequence[Status]) -> str:
+def in_brief(statuses: Sequence[Status], verdict: str) -> str:
     """What `gradwatch run` ends with. Each diagnosis was printed whole when it was made."""
     identity = statuses[0].identity
     findings = merge_findings(statuses)
@@ -84,21 +90,34 @@ def in_brief(statuses: Sequence[Status]) -> str:
     steps = f"{count(max(trained, default=0), 'step')} watched"
     if len(trained) > 1:
         steps += f" in the longest of {len(trained)} watches"
-    lines = [f"{who}: {steps}, {verdict([item.finding for item in findings])}"]
+    lines = [f"{who}: {steps}, {outcome(statuses, verdict)}"]
     lines += [f"  {_brief(item, several)}" for item in findings if item.finding.severity != "info"]
     lines += [f"  note: {note}" for note in _blind_spots(statuses)]
     return "\n".join(map(printable, lines))
 
 
-def verdict(findings: Sequence[Finding]) -> str:
+def saved_verdict(statuses: Sequence[Status]) -> str:
+    """A log that stops short is of a job that still runs or was killed, and is not called clean."""
+    verdict = verdict_of(statuses)
+    return "unfinished" if verdict == "clean" and any(status.state == "running" for status in statuses) else verdict
+
+
+def outcome(statuses: Sequence[Status], verdict: str) -> str:
+    """`no findings; verdict: clean`."""
+    findings = [item.finding for item in merge_findings(statuses)]
+    seen = findings or any(status.steps for status in statuses)
+    return f"{tally(findings) if seen else 'nothing was checked'}; verdict: {verdict}"
+
+
+def tally(findings: Sequence[Finding]) -> str:
     """`1 critical and 2 warning findings open, 1 resolved`."""
-    tally = Counter(finding.severity for finding in findings if finding.resolved_step is None)
-    parts = [f"{tally[severity]} {severity}" for severity in reversed(SEVERITIES) if tally[severity]]
-    resolved = len(findings) - tally.total()
+    counts = Counter(finding.severity for finding in findings if finding.resolved_step is None)
+    parts = [f"{counts[severity]} {severity}" for severity in reversed(SEVERITIES) if counts[severity]]
+    resolved = len(findings) - counts.total()
     if not parts:
         return f"no open findings, {resolved} resolved" if resolved else "no findings"
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    return f"{listed} finding{'s' * (tally.total() > 1)} open" + (f", {resolved} resolved" if resolved else "")
+    return f"{listed} finding{'s' * (counts.total() > 1)} open" + (f", {resolved} resolved" if resolved else "")
 
 
 def caveats(statuses: Sequence[Status], whole_job: bool = True) -> list[str]:
@@ -114,7 +133,10 @@ def caveats(statuses: Sequence[Status], whole_job: bool = True) -> list[str]:
 
 
 def _blind_spots(statuses: Sequence[Status]) -> list[str]:
-    notes = []
+    notes = list(dict.fromkeys(note for status in statuses for note in status.unchecked))
+    idle = [status.identity.model for status in statuses if status.last_activity and not status.steps]
+    if idle and any(status.steps for status in statuses):
+        notes.append(f"no update of {names(list(dict.fromkeys(idle)))} was seen")
     if off := sorted({probe for status in statuses for probe, up in status.probes if not up}):
         notes.append(f"probes that could not see: {', '.join(off)}")
     if errors := sum(status.errors for status in statuses):

@@ -8,6 +8,7 @@ from gradwatch.rules.base import Rule
 _FILES = (
     "leaks.graph_growth",
     "leaks.graph_leak",
+    "leaks.model_leak",
     "leaks.tensor_leak",
     "leaks.host_leak",
     "leaks.hook_leak",
@@ -25,6 +26,10 @@ _FILES = (
     "desync.stale_parameter",
     "desync.untracked_parameter",
     "desync.pruned_regrowth",
+    "health.disconnected_parameter",
+    "health.gradient_buildup",
+    "health.stalled_update",
+    "health.nonfinite_gradient",
 )
 
 

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.tensors import Node
-from gradwatch.records import Finding, Kind, ShapeChange
+from gradwatch.records import Finding, Kind, ShapeChange, Site
 from gradwatch.tracking.growth import Pile
 from gradwatch.tracking.optimizers import TrackedOptimizer
 from gradwatch.tracking.run import Run
 from gradwatch.tracking.step import Step
 
-__all__ = ["Backward", "Failure", "Report", "Rule", "Run", "Step", "Update"]
+__all__ = ["Applied", "Backward", "Failure", "Report", "Rule", "Run", "Step", "Update"]
 
 # Takes a scope, and all that is wrong in it by cause.
 Report = Callable[[str, Mapping[str, Finding]], None]
@@ -39,6 +39,16 @@ class Update:
     # The models' parameters that it holds.
     parameters: Mapping[str, Tensor]
     has_closure: bool
+
+
+@dataclass(frozen=True)
+class Applied:
+    """An update that has been made, by an optimizer or by hand."""
+
+    # None if by hand.
+    tracked: TrackedOptimizer | None
+    parameters: Mapping[str, Tensor]
+    site: Site | None
 
 
 @dataclass
@@ -85,17 +95,32 @@ class Rule:
     def validation_batch(self, step: Step, outputs: Sequence[Node]) -> None:
         """Always, but only for a batch that builds a graph."""
 
+    def batch_waits(self, step: Step, outputs: Sequence[Node]) -> None:
+        """When the batches in training mode that wait for a backward have grown by a quarter."""
+
     def graph_walked(self, step: Step, walk: Walk) -> None:
         """Before each backward whose graph is walked, for whatever reason."""
 
     def before_backward(self, step: Step, backward: Backward) -> None:
         """Sampled."""
 
+    def after_backward(self, step: Step) -> None:
+        """Sampled."""
+
+    def gradients_dropped(self, step: Step, roots: Sequence[Node]) -> None:
+        """After every 64th backward in a row whose gradients nothing has applied."""
+
     def before_update(self, step: Step, update: Update) -> None:
         """Sampled, and whenever the optimizer or the model has changed."""
 
     def gradients_ready(self, step: Step, update: Update) -> None:
         """Follows `before_update`: at once or, with a closure, after the update."""
+
+    def updated(self, step: Step, applied: Applied) -> None:
+        """Sampled."""
+
+    def canary_turned(self, step: Step, applied: Applied) -> None:
+        """Always, on the CPU: this update has left the weight that every step checks not finite."""
 
     def holders_measured(self, step: Step, piles: Mapping[str, Pile]) -> None:
         """After each search for what holds the memory that the process has gained."""

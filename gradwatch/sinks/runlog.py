@@ -18,7 +18,7 @@ from gradwatch.background import start_thread
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
-from gradwatch.records import Finding, Identity, ShapeChange, Source, Status, StepRecord, at_least
+from gradwatch.records import Finding, Identity, ShapeChange, Source, Status, StepRecord, at_least, verdict_of
 from gradwatch.report.logformat import FORMAT, VERSION, encode, line
 
 DEFAULT_FOLDER = "gradwatch-logs"
@@ -181,7 +181,8 @@ def _finding_lines(findings: Iterable[Finding]) -> bytes:
 def _status_line(status: Status) -> bytes:
     fields = encode(dataclasses.replace(status, current=None, findings=()))
     del fields["identity"]
-    return line("status", {"time": time.time(), **fields})
+    verdict = {} if status.state == "running" else {"verdict": verdict_of([status])}
+    return line("status", {"time": time.time(), **fields, **verdict})
 
 
 def _file_name(identity: Identity) -> str:

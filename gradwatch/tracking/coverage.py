@@ -18,6 +18,8 @@ from gradwatch.tracking.unstepped import Unstepped
 # The second look shows whether an optimizer's tensors get fresh gradients.
 _LOOKS = 2
 _PATIENCE_STEPS = 32
+# A GAN's critic is frozen whenever the generator steps. It counts as trainable for so many steps after a gradient.
+_STEPS_FROZEN = 8
 
 
 class Coverage:
@@ -81,17 +83,20 @@ class Coverage:
             self._searcher.find_optimizers(step.number)
             uncovered = self._uncovered(step, parameters)
             self._searched_for = list(uncovered)
-        trainable = sum(tensor.numel() for tensor in parameters.values() if tensor.requires_grad)
+        trainable = sum(tensor.numel() for tensor in parameters.values() if _is_trainable(tensor, step))
         self.share = 1 - sum(tensor.numel() for tensor in uncovered.values()) / trainable if trainable else None
         self.uncovered = {name: shape_of(tensor) for name, tensor in uncovered.items()}
         self.unstepped.acquit(name for name in parameters if name not in uncovered)
         self._unsettled = self.unstepped.strike(number, uncovered, step.walked.leaf_ids if step.walked else ())
+        self._unsettled |= not all(tensor.requires_grad for tensor in uncovered.values())
 
     def _uncovered(self, step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The trainable parameters that no optimizer steps, itself or through a master copy."""
         active = [pair for pair in self._optimizers.live() if self._counts(pair[0], step.number - _PATIENCE_STEPS)]
         held = {id(tensor): tensor for _, optimizer in active for tensor in tensors_in(optimizer)}
-        uncovered = {name: each for name, each in parameters.items() if id(each) not in held and each.requires_grad}
+        uncovered = {
+            name: each for name, each in parameters.items() if id(each) not in held and _is_trainable(each, step)
+        }
         if uncovered and any(map(is_distributed, held.values())):  # the others are FSDP2's unsharded stand-ins
             uncovered = {name: each for name, each in uncovered.items() if is_distributed(each)}
         masters = Counter(
@@ -112,3 +117,8 @@ class Coverage:
         if (last := tracked.last_step) is None:
             return tracked.joined_step >= long_ago
         return last >= long_ago or all(other.joined_step <= last for other in self._optimizers.holding(tracked.held))
+
+
+def _is_trainable(tensor: Tensor, step: Step) -> bool:
+    log = step.gradients
+    return tensor.requires_grad or log.steps - log.fed_at.get(id(tensor), -_STEPS_FROZEN) < _STEPS_FROZEN

@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from gradwatch.probes import graph
 from gradwatch.probes.holders.places import Place, Trail
@@ -18,6 +19,8 @@ _FEW_TENSORS = 16
 # A path with this many objects of one type runs along a linked structure.
 _FEWEST_LINKS = 4
 _MOST_LINKS = 256
+
+_MarksOf = Callable[[graph.Walk], set[Mark]]
 
 
 @dataclass
@@ -63,8 +66,12 @@ def graph_tensors(search: Search) -> Iterator[tuple[Node, Trail]]:
     return (found for place in search.places for found in place.graph_tensors)
 
 
-def find(search: Search, key: str, fewest_marks: int) -> tuple[list[GraphHolder], bool]:
-    """The holders of that many old graphs, and whether there was time to look at every candidate."""
+def find(search: Search, key: str, fewest_marks: int, waiting: bool = False) -> tuple[list[GraphHolder], bool]:
+    """The holders of that many old graphs, and whether there was time to look at every candidate.
+
+    With `waiting`, of batches that wait for a backward instead.
+    """
+    marks_of = partial(_waiting_marks if waiting else _old_marks, key=key)
     places = graph_places(search)
     # Long containers first, then what is nearest.
     places.sort(key=lambda place: len(place.graph_tensors) < _FEW_TENSORS)
@@ -74,13 +81,13 @@ def find(search: Search, key: str, fewest_marks: int) -> tuple[list[GraphHolder]
     for place in places:
         if time.thread_time() > deadline:
             return list(holders.values()), False
-        holder = _examine(place, key, most, deadline)
+        holder = _examine(place, marks_of, most, deadline)
         if len(holder.marks) >= fewest_marks or (holder.scale is None and len(holder.marks) > 1):
             holders.setdefault(id(holder.trail.value), holder)
-    return list(holders.values()) or list(_linked(places, key, fewest_marks, deadline)), True
+    return list(holders.values()) or list(_linked(places, marks_of, fewest_marks, deadline)), True
 
 
-def _linked(places: list[Place], key: str, fewest_marks: int, deadline: float) -> Iterator[GraphHolder]:
+def _linked(places: list[Place], marks_of: _MarksOf, fewest_marks: int, deadline: float) -> Iterator[GraphHolder]:
     """Records that each point to the one before have a place each, and are named by the first of them."""
     heads: dict[Place, list[tuple[Node, Trail]]] = {}
     for place in [each for each in places if each.depth >= _FEWEST_LINKS][:_MOST_LINKS]:
@@ -92,25 +99,25 @@ def _linked(places: list[Place], key: str, fewest_marks: int, deadline: float) -
     for head, found in heads.items():
         roots = [node for node, _ in found]
         walk = graph.walk(roots, _NODES_IN_ALL, deadline)
-        if len(marks := _old_marks(walk, key)) >= fewest_marks:
+        if len(marks := marks_of(walk)) >= fewest_marks:
             yield GraphHolder(
                 head.trail, found[0][1], None, marks, set(roots), walk.nodes, None, [at for _, at in found]
             )
 
 
-def _examine(place: Place, key: str, most: int, deadline: float) -> GraphHolder:
+def _examine(place: Place, marks_of: _MarksOf, most: int, deadline: float) -> GraphHolder:
     found = place.graph_tensors
     node, trail = found[0]
     walk = graph.walk([node], most, deadline)
     if not walk.complete and len(found) == 1:  # one step of a large model can be that long
         walk = graph.walk([node], _NODES_IN_ALL, deadline)
-    marks = _old_marks(walk, key)
+    marks = marks_of(walk)
     if len(found) == 1 or len(marks) > 2:
         return GraphHolder(trail, None, None, marks, {node}, walk.nodes, 1 if walk.complete else None, [trail])
     some = found[:: len(found) * len(walk.nodes) // _NODES_IN_ALL + 1]
     roots = [node for node, _ in some]
     walk = graph.walk(roots, _NODES_IN_ALL, deadline)
-    marks = _old_marks(walk, key)
+    marks = marks_of(walk)
     container = max(place.lineage(), key=lambda outer: outer.longest).spellable()
     cap = next((outer.cap[1] for outer in place.lineage() if outer.cap), None)
     scale = place.scale() * len(found) / len(some) if len(marks) > 2 else 1
@@ -119,3 +126,7 @@ def _examine(place: Place, key: str, most: int, deadline: float) -> GraphHolder:
 
 def _old_marks(walk: graph.Walk, key: str) -> set[Mark]:
     return {mark for mark in walk.marks(key) if mark.retired}
+
+
+def _waiting_marks(walk: graph.Walk, key: str) -> set[Mark]:
+    return {mark for mark in walk.marks(key) if not (mark.retired or mark.used or mark.freed)}

@@ -35,6 +35,8 @@ class Graphs:
         self.backward_through_outputs: object = None
         self.last_walked = Walked()
         self.on_validation_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
+        self.on_waiting_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
+        self._next_waiting_batch = 0
         self._reads_saved = reads_saved
         # The most forward batches that one backward has been seen to use.
         self.longest_rollout = 0
@@ -71,6 +73,9 @@ class Graphs:
             node.metadata.setdefault(self.marks.key, mark)
         if new_validation_batch:
             self.on_validation_batch(step, nodes)
+        elif begins and step.batch_mark and step.batches >= self._next_waiting_batch:
+            self._next_waiting_batch = step.batches + step.batches // 4
+            self.on_waiting_batch(step, nodes)
 
     def mark_roots(self, step: Step, roots: Sequence[Any]) -> list[Node]:
         nodes, step.mark = graph.root_nodes(roots), step.mark or self.marks.new(self.round)
@@ -126,8 +131,13 @@ class Graphs:
             self.last_walked = step.walked
         if step.mark:
             self.marks.retire(step.mark)
-        step.mark, step.batches, step.batch_mark = None, 0, None
+        step.mark, step.batches, step.batch_mark, self._next_waiting_batch = None, 0, None, 0
         self.round += 1
+
+    def retire_mark(self, step: Step) -> None:
+        if step.mark:
+            self.marks.retire(step.mark)
+            step.mark = None
 
     def give_up_waiting(self, step: Step) -> None:
         """No backward will come, so every graph that is alive counts as retained."""

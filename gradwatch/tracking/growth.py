@@ -3,15 +3,18 @@
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gradwatch.records import Holding
 
 WARNING_BYTES = 100 * 2**20
-_INFO_BYTES = 16 * 2**20
+INFO_BYTES = 16 * 2**20
+_LEAST_BYTES = 2**21
 _RISES = 2
 _WOBBLE = 0.02
 _MOST_GONE = 64
+
+Form = Literal["list", "dict", "cache", "other"]
 
 
 class Moment(NamedTuple):
@@ -32,10 +35,16 @@ class Pile:
     # Its size once its known cap is reached, and the memory that there is for it.
     capped_bytes: int | None = None
     room_bytes: int | None = None
-    is_cache: bool = False
+    form: Form = "other"
     inner_variable: str | None = None
     # It grows in validation, and its rate is for a batch.
     per_batch: bool = False
+    # Other holders that grow beside it, and count in `grown_bytes`.
+    companions: tuple[Holding, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        return self.capped_bytes is not None and self.room_bytes is not None and self.capped_bytes < self.room_bytes
 
 
 class Growth:
@@ -70,8 +79,8 @@ class Growth:
         return int(grown - 2 * self._refill)
 
     @property
-    def is_pile(self) -> bool:
-        return self._rises >= _RISES and self.grown >= _INFO_BYTES
+    def keeps_growing(self) -> bool:
+        return self._rises >= _RISES and self.grown >= _LEAST_BYTES
 
     @property
     def has_filled(self) -> bool:

@@ -1,16 +1,18 @@
 """When the process grows, sizes what each variable holds, and compares that with the last time."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from gradwatch.probes.holders import heap
 from gradwatch.probes.holders.places import Place
 from gradwatch.probes.holders.search import Search
 from gradwatch.probes.memory import malloc
+from gradwatch.probes.memory.host import mapped_bytes
 from gradwatch.probes.tensors import witness
 from gradwatch.records import DeviceMemory, Holding, HostMemory
 from gradwatch.tracking.gauges import DeviceGauge, Gauge
-from gradwatch.tracking.growth import Growth, Growths, Moment, Pile
+from gradwatch.tracking.growth import INFO_BYTES, WARNING_BYTES, Form, Growth, Growths, Moment, Pile
 from gradwatch.tracking.search import Searcher
 
 _SMALLEST_HOLDER = 2**20
@@ -18,6 +20,17 @@ _MOST_HOLDERS = 64
 # The first steps make gradients and optimizer state.
 _WARM_UP_STEPS = 2
 _FEW_ITEMS = 3
+_MOST_CENSUSES = 32
+
+
+@dataclass(frozen=True)
+class Census:
+    """At one search: the levels of memory, and the bytes that the user's variables accounted for on each device."""
+
+    step: int
+    levels: Mapping[str, int]
+    accounted: Counter[str]
+    is_complete: bool
 
 
 @dataclass
@@ -42,7 +55,13 @@ class _Holder:
 
 
 class Holders:
-    def __init__(self, searcher: Searcher) -> None:
+    def __init__(self, searcher: Searcher, beyond_the_search: Callable[[], Counter[str]]) -> None:
+        self.censuses: list[Census] = []
+        # What the holders with no cap that fits have gained between them.
+        self.uncapped_bytes = 0
+        # The paths of those that another rule has explained.
+        self.explained: set[str] = set()
+        self._beyond_the_search = beyond_the_search
         self.holdings: list[Holding] = []
         self.next_look: int | None = None
         self._searcher = searcher
@@ -76,12 +95,15 @@ class Holders:
             return None
         grown = max(level - self._gauges[name].start for name, level in levels.items()) if levels else 0
         searches = self._searcher.affordable()
-        promising = searches and self._take(at, grown)
+        promising = searches and self._take(at, grown, levels)
         for name, level in levels.items():
             self._gauges[name].looked(level, searches, promising)
         if not searches and self.next_look is not None:
             self.next_look = step + step // 8
         return self._piles if searches else None
+
+    def look_at(self, step: int) -> None:
+        self.next_look = min(self.next_look or step, step)
 
     def has_risen(self, devices: tuple[DeviceMemory, ...]) -> bool:
         """Whether to call `observe`, though this is no sampled step."""
@@ -99,13 +121,15 @@ class Holders:
         rated = ((holder, known.get(key) if holder.place.longest > _FEW_ITEMS else None) for key, holder in holders)
         return [self._holding(search, holder, growth) for holder, growth in rated]
 
-    def _take(self, at: Moment, process_growth: int) -> bool:
+    def _take(self, at: Moment, process_growth: int, levels: Mapping[str, int]) -> bool:
         """True if any container looks like becoming a pile."""
         growths, now = (self._by_batch, at.batch) if at.batch else (self._by_step, at.step)
         piles = {key: pile for key, pile in self._piles.items() if at.batch and not pile.per_batch}
         promising = False
         with self._searcher.search() as search:
             holders = _holders(search)
+            if not at.batch:
+                self._note_census(at.step, levels, search)
             explained = sum(holder.bytes for holder in holders.values())
             if self._in_libraries or explained < process_growth / 2:
                 self._searcher.widen(search)
@@ -116,18 +140,53 @@ class Holders:
                 growth = growths.add(key, now, holder.bytes, witness(holder.heaviest[1]) if is_container else None)
                 promising |= is_container and (is_new or (growth.rate > 0 and growth.grown > 0))
                 # Views and shared memory can be counted wrongly, but the process cannot.
-                is_pile = growth.is_pile and growth.grown < 4 * process_growth
+                is_pile = growth.keeps_growing and growth.grown < 4 * process_growth
                 if is_pile and (found := self._as_pile(search, holder, growth, per_batch=bool(at.batch))):
                     piles.setdefault(repr(key), found)
             self._in_libraries = bool(piles) and explained < process_growth / 2
             growths.keep(holders, now, search.complete)
             holders.clear()
-        self._piles, self.holdings = piles, [pile.holding for pile in piles.values()]
+        piles = self._weigh(piles)
+        self._piles, self.holdings = (
+            piles,
+            [each for pile in piles.values() for each in (pile.holding, *pile.companions)],
+        )
         if not at.batch:
             self.next_look = min(filter(None, map(Growth.next_look, growths.by_key.values())), default=None)
+            rate = sum(growth.rate for growth in growths.by_key.values())
+            if rate and 0 < self.uncapped_bytes < WARNING_BYTES:
+                self.look_at(at.step + max(int((WARNING_BYTES * 1.03 - self.uncapped_bytes) / rate), at.step // 16, 1))
         elif piles:
             self.next_look = at.step
         return promising or bool(piles)
+
+    def _note_census(self, step: int, levels: Mapping[str, int], search: Search) -> None:
+        accounted = self._beyond_the_search()
+        for place in search.places:
+            if place.tensor_bytes or place.other_bytes > 256:
+                scale = place.scale()
+                accounted["cpu"] += round(place.other_bytes * scale)
+                accounted.update({device: round(amount * scale) for device, amount in place.tensor_bytes.items()})
+        if len(self.censuses) == _MOST_CENSUSES:
+            self.censuses = self.censuses[::2]
+        levels = {**levels, "mapped": mapped_bytes(), "freed": malloc.bytes_free()}
+        self.censuses.append(Census(step, levels, accounted, search.complete))
+
+    def _weigh(self, piles: dict[str, Pile]) -> dict[str, Pile]:
+        """Where only their sum is large, the largest answers for the others."""
+        uncapped = sorted((key for key in piles if not piles[key].fits), key=lambda key: -piles[key].grown_bytes)
+        self.uncapped_bytes = sum(piles[key].grown_bytes for key in uncapped)
+        # It stays the same one, so that there is one finding.
+        first = next((key for key in uncapped if key in self._piles and self._piles[key].companions), None)
+        if (
+            uncapped
+            and self.uncapped_bytes >= WARNING_BYTES
+            and (first or piles[uncapped[0]].grown_bytes < WARNING_BYTES)
+        ):
+            first = first or uncapped[0]
+            others = tuple(piles.pop(key).holding for key in uncapped if key != first)
+            piles[first] = replace(piles[first], companions=others, grown_bytes=self.uncapped_bytes)
+        return {key: pile for key, pile in piles.items() if pile.grown_bytes >= INFO_BYTES}
 
     def _as_pile(self, search: Search, holder: _Holder, growth: Growth, per_batch: bool) -> Pile | None:
         place = holder.place
@@ -138,6 +197,8 @@ class Holders:
             line = self._searcher.statement(search, place.trail)
             if line is None or line.effect not in ("accumulates", "adds"):
                 return None
+        if holding.path in self.explained:
+            return None
         device = max(holding.bytes_by_device, key=lambda pair: pair[1])[0]
         return Pile(
             holding,
@@ -148,7 +209,7 @@ class Holders:
             round(holder.shown_bytes),
             capped_bytes=holder.bytes * place.cap[1] // max(place.cap[0], 1) if place.cap else None,
             room_bytes=self._room[device] + holder.bytes if device in self._room else None,
-            is_cache=is_cache,
+            form="cache" if is_cache else _form(place.trail.value),
             per_batch=per_batch,
             inner_variable=place.trail.inner_variable(),
         )
@@ -197,4 +258,12 @@ def _holders(search: Search) -> dict[object, _Holder]:
 
 
 def _key(place: Place) -> tuple[str, ...]:
-    return tuple("*" if each.wild else f"{each.trail.via} {each.trail.key!r}" for each in place.lineage())
+    return tuple(
+        "*" if each.wild or each.trail.is_handle() else f"{each.trail.via} {each.trail.key!r}"
+        for each in place.lineage()
+    )
+
+
+def _form(holder: object) -> Form:
+    kinds: dict[type, Form] = {list: "list", dict: "dict", set: "dict"}
+    return next((form for kind, form in kinds.items() if issubclass(type(holder), kind)), "other")

@@ -1,5 +1,6 @@
 """Device and host memory: each step's readings, and what the memory is used for."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from gradwatch.config import Settings
@@ -77,6 +78,14 @@ class Memory:
             in_use["cpu"] = host.process_bytes
         return breakdown.complete(breakdown.measure(self.model_tensors()), activations, retained, in_use)
 
+    def beyond_the_search(self) -> Counter[str]:
+        """Bytes by device that grow with the model or the batch, and that no holder is charged with."""
+        # The host's allocator keeps the most that a step has needed, with room to spare.
+        sizes = Counter(cpu=2 * self._graphs.last_walked.saved_bytes["cpu"])
+        for use in breakdown.measure(self.model_tensors()):
+            sizes[use.device] += use.bytes * (use.category == "optimizer")
+        return sizes
+
     def model_tensors(self) -> breakdown.Groups:
         parameters = list(self._models.parameters().values())
         # Another thread's optimizer has gradients that must not be read.
@@ -95,7 +104,7 @@ class Memory:
         for memory in self.devices:
             news |= self.device_outlooks[memory.device].add(step, time, memory)
         if host and self._host.limit:
-            news |= self.host_outlook.add(step, time, host, self._host.limit, self._host.surge)
+            news |= self.host_outlook.add(step, time, host, self._host.limit, self._host.surge, self._host.copied)
         return news
 
     def outlooks(self) -> list[Outlook]:

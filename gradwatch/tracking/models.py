@@ -2,8 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,10 @@ from torch.optim import Optimizer
 
 from gradwatch.probes import frames
 from gradwatch.probes.holders import source
-from gradwatch.probes.models import ModelView, join, named_modules
+from gradwatch.probes.loose_tensors import LooseView
+from gradwatch.probes.models import ModelView, join, named_modules, unwrap_compiled
 from gradwatch.probes.tensors import is_tensor, tensors_in
+from gradwatch.probes.watchers import members
 from gradwatch.records import Shape, ShapeChange, Site
 from gradwatch.tracking.edits import Edit, Provenance
 from gradwatch.tracking.threads import alone
@@ -25,7 +28,10 @@ _MOST_REMEMBERED = 50_000
 class Models:
     def __init__(self, on_module: Callable[[nn.Module], None]) -> None:
         self.views: list[ModelView] = []
+        self.loose: LooseView | None = None
         self.parameter_ids: set[int] = set()
+        # The function and the name of each variable that has held a model.
+        self.variables: set[tuple[str, str]] = set()
         # Rises whenever a parameter changes.
         self.generation = 0
         self.edits: dict[str, Edit] = {}
@@ -56,7 +62,7 @@ class Models:
             inside = {id(module) for _, module in named_modules(model)}
             if model is models[0] or not inside.isdisjoint(known):
                 # It takes the place of its own parts, and of models that have died.
-                self.views = [view for view in self.views if any(id(root) not in inside for _, root in view.roots())]
+                self.views = [view for view in self.views if _stays_beside(view, inside)]
                 self._titles = {view: self._titles[view] for view in self.views}
             known |= inside
             self._add_view(model)
@@ -66,9 +72,33 @@ class Models:
             if isinstance(model, DistributedDataParallel):
                 self.note_wrapper(model)
 
+    def add_tensors(self, tensors: Mapping[str, Tensor] | list[Tensor], declared: bool) -> None:
+        """They are in no module."""
+        if self.loose is None or self.loose not in self.views:
+            self.loose = LooseView()
+            self._titles[self.loose], self.views = "", [*self.views, self.loose]
+        self.loose.declared |= declared
+        self.loose.add(self.loose.name(tensors) if isinstance(tensors, list) else tensors)
+        self.loose.rescan()
+        self._index()
+        self.generation += 1
+
+    def successors(self, leaf_ids: set[int]) -> dict[str, nn.Module]:
+        """The modules that nobody watches, have one of these parameters, and are in a variable that held a model."""
+        held = {name: frames.value_of(function, name) for function, name in self.variables}
+        modules = {name: unwrap_compiled(each) for name, each in held.items() if _is_module(each)}
+        return {
+            name: model
+            for name, model in modules.items()
+            if all(id(module) not in members for _, module in named_modules(model))
+            and any(id(each) in leaf_ids for _, part in named_modules(model) for each in part._parameters.values())
+        }
+
     def _add_view(self, model: nn.Module) -> None:
         views, titles = self.views, self._titles
-        title = base = frames.variable_name(model) or type(model).__name__
+        if variable := frames.variable_of(model):
+            self.variables.add(variable)
+        title = base = variable[1] if variable else type(model).__name__
         while title in titles.values():
             title = f"{base}_{len(titles) + title.count('_')}" if title == base else f"{title}_"
         view = ModelView(model, title if views else "", self._on_module)
@@ -82,10 +112,22 @@ class Models:
         self.views = [view for view in self.views if all(id(module) not in modules for _, module in view.modules())]
         self._index()
 
+    def release_tensors(self, tensor_ids: set[int]) -> None:
+        if self.loose and not self.loose.parameter_ids.isdisjoint(tensor_ids):
+            self.views, self.loose = [view for view in self.views if view is not self.loose], None
+            self._index()
+
+    def release_idle(self, most: int) -> list[nn.Module]:
+        """Keeps the models that were called last, and returns the modules of the others."""
+        views = sorted((view for view in self.views if view is not self.loose), key=lambda view: view.called_at)
+        idle = [module for view in views[:-most] for _, module in view.modules()]
+        self.release(set(map(id, idle)))
+        return idle
+
     def rescan(self, step: int) -> list[ShapeChange]:
         found = [pair for view in self.views if not view.unchanged() for pair in view.rescan()]
         known = self.parameter_ids
-        self.views = [view for view in self.views if any(view.modules())]
+        self.views = [view for view in self.views if view.is_alive()]
         self._index()
         if len(self.edits) > _MOST_REMEMBERED:
             self.edits, self.former_shapes, self.added, self.reassigned = {}, {}, set(), set()
@@ -113,6 +155,12 @@ class Models:
     def elements(self) -> int | None:
         return None if self.sharded or not self.views else sum(view.elements for view in self.views)
 
+    def are_anothers(self, leaf_ids: set[int]) -> bool:
+        """Some of these are parameters under another watch, and none under this one."""
+        others = (reference() for key, (_, reference) in members.copy().items() if key not in self.view_of)
+        theirs = (id(each) for module in others if module is not None for each in module._parameters.values())
+        return leaf_ids.isdisjoint(self.parameter_ids) and not leaf_ids.isdisjoint(theirs)
+
     def own_views(self) -> list[ModelView]:
         return list(filter(_is_own, self.views))
 
@@ -129,6 +177,10 @@ class Models:
         """Of this thread's models, each once."""
         found = {id(tensor): (name, tensor) for view in self.own_views()[::-1] for name, tensor in view.parameters()}
         return dict(found.values())
+
+    def tensors(self) -> list[Tensor]:
+        """As `parameters()`, but quick, without names, and with a tied one repeated."""
+        return list(chain.from_iterable(view.tensors() for view in self.own_views()))
 
     def held_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
         """The part of `parameters()` that an optimizer holds, in the time that it takes to read the optimizer."""
@@ -199,6 +251,15 @@ class Models:
         self.parameter_ids = set().union(*(view.parameter_ids for view in self.views))
         replicated = self._wrapper is not None and not self.sharded
         self.digest = sum(view.digest() for view in self.views) % 2**32 if replicated else None
+
+
+def _is_module(value: object) -> TypeGuard[nn.Module]:
+    return issubclass(type(value), nn.Module)
+
+
+def _stays_beside(view: ModelView, new_modules: set[int]) -> bool:
+    roots = view.roots()
+    return any(id(root) not in new_modules for _, root in roots) if roots else view.is_alive()
 
 
 def _is_own(view: ModelView) -> bool:

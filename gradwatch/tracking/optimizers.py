@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from gradwatch.probes import frames
 from gradwatch.probes.tensors import tensors_in
+from gradwatch.tracking.canaries import Canary
 from gradwatch.tracking.models import Models
 
 # With more than these, work on the whole model is done once a step, and not for each of them.
@@ -41,6 +42,7 @@ class TrackedOptimizer:
     held: set[int] = field(default_factory=set)
     # The names that its tensors had before the model dropped them, by id. It keeps them alive, so the ids hold.
     dropped: dict[int, str] = field(default_factory=dict)
+    canary: Canary | None = None
 
 
 class Optimizers:
@@ -89,6 +91,8 @@ class Optimizers:
         tracked.dropped = {key: name for key in outside if (name := tracked.dropped.get(key, models.dropped.get(key)))}
         tracked.owned = tracked.owned or bool(tracked.dropped) or not models.parameter_ids.isdisjoint(held)
         self.any_owned |= tracked.owned
+        if models.loose and not models.loose.parameter_ids.isdisjoint(held):
+            models.loose.follow(optimizer)
         self._set_held(tracked, set(held))
 
     def _set_held(self, tracked: TrackedOptimizer, held: set[int]) -> None:

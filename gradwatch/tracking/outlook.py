@@ -80,17 +80,19 @@ class HostOutlook(Outlook):
         super().__init__("cpu")
         self.workers = 0
         self.worker_trend = Trend()
+        self.copying_trend = Trend()
         # All that counts against the limit. Eight ranks that leak alike reach it eight times as soon.
         self._everyone = Trend()
         self._limit: Limit | None = None
 
-    def add(self, step: int, time: float, memory: HostMemory, limit: Limit, surge: int) -> bool:
+    def add(self, step: int, time: float, memory: HostMemory, limit: Limit, surge: int, copied: int = 0) -> bool:
         used = memory.used_bytes
         self.recent.append((step, used))
         of_workers = False
         if memory.worker_bytes is not None and (memory.workers or self.worker_trend.rise):
             self.workers = memory.workers or 0
             of_workers = self.worker_trend.add(step, time, memory.worker_bytes, memory.worker_bytes)
+            of_workers |= self.copying_trend.add(step, time, copied, copied)
         if self._limit and (limit.source, limit.bytes) != (self._limit.source, self._limit.bytes):
             self._everyone = Trend()
         self._limit = limit

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from gradwatch.probes import frames
 from gradwatch.probes.holders import heap
 from gradwatch.probes.holders.search import Search
 from gradwatch.probes.holders.source import Statement
@@ -22,7 +23,7 @@ class Leak:
 
     holding: Holding
     paths: tuple[str, ...]
-    form: Literal["sum", "container", "gradient"]
+    form: Literal["sum", "carried", "container", "gradient"]
     validation: bool
     nodes_per_graph: float
     dead_parameters: int = 0
@@ -34,6 +35,8 @@ class Leak:
     # What the line adds, if that is a plain variable.
     added: str | None = None
     is_added_to: bool = False
+    # The class whose code keeps the graphs, if that is in a library.
+    library: str | None = None
 
 
 class Retained:
@@ -102,7 +105,10 @@ class Retained:
             sizes.total() / walked,
             heap.definition(first.trail.value) or (line.site() if line else here),
         )
-        form: Literal["sum", "container", "gradient"] = "container" if first.example else "sum"
+        is_carried = line is not None and line.is_result and line.effect == "accumulates"
+        form: Literal["sum", "carried", "container"] = (
+            "container" if first.example else "carried" if is_carried else "sum"
+        )
         added = line.uses.difference(line.target) if line else frozenset()
         deeper = first.example is not None and len(first.example.steps()) > len(first.trail.steps()) + 1
         return Leak(
@@ -117,6 +123,7 @@ class Retained:
             cap=first.cap,
             added=next(iter(added)) if len(added) == 1 else None,
             is_added_to=_adds(first, line),
+            library=_owner(first) if line and frames.origin(line.file) == "library" else None,
         )
 
 
@@ -126,6 +133,11 @@ def _collector(holder: GraphHolder, line: Statement | None) -> GraphHolder:
     if line and line.effect == "adds" and type(trail.key) is int and trail.parent and holder.example is None:
         return replace(holder, trail=trail.parent, example=trail) if type(trail.parent.value) is list else holder
     return holder
+
+
+def _owner(holder: GraphHolder) -> str | None:
+    owners = (step.parent.value for step in reversed(holder.trail.steps()) if step.via == "attribute" and step.parent)
+    return next(map(heap.class_name, map(type, owners)), None)
 
 
 def _is_gradient(holder: GraphHolder) -> bool:

@@ -1,7 +1,7 @@
 """Starts searches of the heap and rations the time that they take."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
@@ -42,20 +42,22 @@ class Searcher:
         left_frames: Sequence[FrameType] = (),
         on_tensor: Callable[[Tensor, Trail], None] | None = None,
         counted: Iterable[int] = (),
+        wanted: Collection[int] = (),
     ) -> Iterator[Search]:
         """Whatever the search finds must not outlive the block.
 
-        `left_frames` are those of a traceback. `counted` are storages whose size is no holder's.
+        `left_frames` are those of a traceback. `counted` are storages whose size is no holder's. With `wanted`, the
+        ids of objects to look out for, the models are reached through the user's variables only.
         """
-        models, started = self._models, time.thread_time()
+        models = self._models
         own = models.own_views()
         others = [view for view in models.views if view not in own]
         barred = [key for view in others for key in (*view.parameter_ids, *(id(part) for _, part in view.modules()))]
-        roots = [root for view in own for _, root in view.roots()]
+        roots = [root for view in own for _, root in view.roots() if not wanted]
         stack = list(dict.fromkeys([*left_frames, *frames.stack()]))
-        with collector_paused():
+        with self.timed():
             search = Search(stack, roots, models.parameter_ids, _USER_SECONDS, alone=alone(), barred=barred)
-            search.on_tensor = on_tensor
+            search.on_tensor, search.wanted = on_tensor, wanted
             search.counted.update(counted)
             try:
                 yield search.through_user_code()
@@ -63,7 +65,15 @@ class Searcher:
                 search.release()
                 # This frame is in the list, which would make a cycle that holds the user's frames.
                 stack.clear()
-                self.seconds += time.thread_time() - started
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.thread_time()
+        try:
+            with collector_paused():
+                yield
+        finally:
+            self.seconds += time.thread_time() - started
 
     def widen(self, search: Search) -> None:
         self._turn += 1

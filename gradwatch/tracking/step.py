@@ -9,6 +9,9 @@ import torch
 from gradwatch.probes.frames import Locator, Position
 from gradwatch.probes.marks import Mark
 from gradwatch.probes.models import ModelView
+from gradwatch.tracking.canaries import Canary
+from gradwatch.tracking.gradient_log import GradientLog
+from gradwatch.tracking.hand_updates import HandUpdates
 from gradwatch.tracking.node_count import NodeCount
 from gradwatch.tracking.optimizers import TrackedOptimizer
 
@@ -61,6 +64,13 @@ class Step:
         self.awaits_closure: TrackedOptimizer | None = None
         # The models that have run since the last backward.
         self.views: set[ModelView] = set()
+        self.gradients = GradientLog()
+        self.by_hand = HandUpdates()
+        # For updates by hand.
+        self.has_looked_for_update = False
+        self.canary: Canary | None = None
+        # The last backward followed a forward in training mode; None if its forward was not seen.
+        self.was_training: bool | None = None
         self.mark: Mark | None = None
         self.walked: Walked | None = None
         # A rule has found something that will make torch raise in this backward or update.

@@ -13,6 +13,7 @@ from gradwatch.probes.marks import Mark
 from gradwatch.probes.tensors import Node
 from gradwatch.tracking import graph_holders
 from gradwatch.tracking.graphs import Graphs
+from gradwatch.tracking.models import Models
 from gradwatch.tracking.search import Searcher
 from gradwatch.tracking.step import Step
 from gradwatch.tracking.threads import alone
@@ -27,11 +28,14 @@ _FEWEST_STEPS = 16
 
 
 class UnmarkedGraphs:
-    def __init__(self, graphs: Graphs, searcher: Searcher) -> None:
+    def __init__(self, models: Models, graphs: Graphs, searcher: Searcher) -> None:
+        self._models = models
         self._graphs = graphs
         self._searcher = searcher
         self._next_step = _FIRST_STEP
         self._last_time = time.monotonic()
+        # Where no forward is seen, a step that builds more nodes than this may have followed a validation.
+        self.many_nodes = 0
 
     def is_due(self, step: int) -> bool:
         return step >= self._next_step or time.monotonic() - self._last_time > _LONGEST_PAUSE_SECONDS
@@ -55,12 +59,35 @@ class UnmarkedGraphs:
                     break
                 self._mark(graph.walk([node for node, _ in place.graph_tensors], _MOST_NODES, deadline), starts, made)
 
+    def look_for_batches(self, step: Step, nodes_built: int) -> None:
+        """Each forward reads a parameter once more, so the reads of one that no mark lies under are the batches."""
+        usual = _FEWEST_STEPS * (step.walked or self._graphs.last_walked).operations
+        self.many_nodes = max(usual, 2 * self.many_nodes)
+        if not 0 < usual < nodes_built or step.number == 1 or not alone() or not self._searcher.affordable():
+            return
+        marks = self._graphs.marks
+        with self._searcher.search() as search:
+            deadline = time.thread_time() + _SECONDS
+            for place in graph_holders.graph_places(search):
+                walk = graph.walk([node for node, _ in place.graph_tensors], graph.MOST_NODES, deadline)
+                reads: dict[Node, list[Node]] = {}
+                for node, leaf in () if walk.marks(marks.key) or self._is_anothers(walk) else walk.leaf_edges:
+                    reads.setdefault(leaf, []).append(node)
+                if len(batches := max(reads.values(), key=len, default=[])) >= _FEWEST_STEPS:
+                    self.many_nodes = usual
+                    for node in batches:
+                        marks.retire(mark := marks.new(self._graphs.round, validation=True))
+                        marks.put(node, mark)
+
+    def _is_anothers(self, walk: graph.Walk) -> bool:
+        return self._models.are_anothers(set(map(id, walk.leaves())))
+
     def _mark(self, walk: graph.Walk, starts: list[int], made: dict[int, Mark]) -> None:
         marks = self._graphs.marks
         known = walk.marks(marks.key)
         dated = _by_step(walk, starts) if all(mark.found_late for mark in known) else {}
         counted = {mark.step for mark in known}
-        for age, node in dated.items() if len(dated) >= _FEWEST_STEPS else ():
+        for age, node in dated.items() if len(dated) >= _FEWEST_STEPS and not self._is_anothers(walk) else ():
             if (past := self._graphs.round - age) not in counted:
                 if past not in made:
                     made[past] = marks.new(past)

@@ -241,14 +241,16 @@ def test_an_ordinary_step_makes_few_calls_under_lightning():
         assert_few(calls)
 
 
-def test_an_ordinary_step_reads_no_value():
+def test_an_ordinary_step_reads_one_sum():
     model = mlp()
     opt = torch.optim.Adam(model.parameters())
     train(model, opt, 2)
     bare = operators_run(lambda: train(model, opt, 20))
     watch = gradwatch.attach(model, opt, sample_every=SELDOM)
-    assert operators_run(lambda: train(model, opt, 20)) - bare
-    assert operators_run(lambda: train(model, opt, 20)) == bare
+    assert (operators_run(lambda: train(model, opt, 20)) - bare)["aten::item"] > 20
+    added = operators_run(lambda: train(model, opt, 20)) - bare
+    assert (added["aten::sum"], added["aten::item"]) == (20, 20)
+    assert max(added.values()) <= 40, added
     assert watch.latest.step == 40
 
 

@@ -1,4 +1,4 @@
-"""Watching leaves training on a device as it was, and an ordinary step does not touch the device."""
+"""Watching leaves training on a device as it was, and an ordinary step never waits for it."""
 
 import contextlib
 
@@ -30,10 +30,17 @@ def work_on(device, run):
 
 
 @pytest.mark.parametrize("sabotage", SABOTAGE)
-def test_an_ordinary_step_adds_no_read_kernel_or_upload(device, monkeypatch, sabotage):
+def test_an_ordinary_step_adds_one_kernel_and_no_read_or_upload(device, monkeypatch, sabotage):
     loop, close_round = Loop(device.name), Graphs.close_round
     loop.run(2)
-    bare = work_on(device, lambda: loop.run(40))
+    weight, sums = loop.model[0].bias, torch.empty(2, device=device.name)
+
+    def step_and_latch():
+        for _ in range(40):
+            loop.step()
+            torch.sum(weight.detach(), 0, dtype=torch.float32, out=sums[0])
+
+    bare = work_on(device, step_and_latch)
     monkeypatch.setattr(Graphs, "close_round", lambda *args: (SABOTAGE[sabotage](loop.batch), close_round(*args)))
     with gradwatch.attach(loop.model, loop.opt, sample_every=64) as watch:
         assert work_on(device, lambda: loop.run(20)) != bare

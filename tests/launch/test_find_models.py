@@ -12,11 +12,26 @@ class Adopted(list):
     """The models that a finder chose, in a process where the script itself watches `foreign`."""
 
     def __init__(self):
-        self.foreign = []
-        self.see = ModelFinder(self.append, self._is_watched).see
+        self.foreign, self.updates, self.passed_over = [], 0, 0
+        self.finder = ModelFinder(self)
+        self.see, self.adopt = self.finder.before_forward, self.append
 
-    def _is_watched(self, module):
-        return any(module is each for model in (*self, *self.foreign) for each in model.modules())
+    def is_adopted(self, thing):
+        return _is_in(thing, self)
+
+    def is_watched(self, thing):
+        return _is_in(thing, [*self, *self.foreign])
+
+    def steps(self):
+        return self.updates
+
+    def note_passed_over(self, models):
+        self.passed_over = models
+
+
+def _is_in(thing, models):
+    parts = (model if isinstance(model, list) else [*model.modules(), *model.parameters()] for model in models)
+    return any(thing is each for part in parts for each in part)
 
 
 @pytest.fixture
@@ -61,7 +76,7 @@ def test_an_optimizer_leads_to_models_that_are_never_called(adopted):
     loose = nn.Parameter(torch.ones(1))
     loose.grad = torch.ones(1)
     optimizer.add_param_group({"params": [loose]})
-    adopted.see(optimizer)
+    adopted.finder.before_update(optimizer)
     assert adopted == [first, second]
 
 
@@ -69,7 +84,7 @@ def test_a_model_that_the_script_watches_in_part_stays_the_scripts(adopted):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     adopted.foreign.append(model[0])
     adopted.see(model)
-    adopted.see(with_gradients(model))
+    adopted.finder.before_update(with_gradients(model))
     assert adopted == []
 
 
@@ -81,6 +96,26 @@ def test_endless_throw_away_copies_are_not_taken_but_a_lasting_model_is(adopted)
     for _ in range(PATIENCE):
         adopted.see(model)
     assert adopted[MODELS_ON_SIGHT:] == [model]
+    assert adopted.passed_over == 200 - MODELS_ON_SIGHT
+
+
+def test_every_model_of_a_sweep_is_taken(adopted):
+    for _ in range(200):
+        adopted.see(nn.Linear(1, 1))
+        adopted.updates += 5
+    assert (len(adopted), adopted.passed_over) == (200, 0)
+
+
+def test_a_backward_leads_to_a_model_whose_call_was_not_seen(adopted):
+    model = nn.Sequential(nn.Linear(1, 1))
+    adopted.finder.before_backward([model.forward(torch.ones(1))])
+    assert adopted == [model]
+
+
+def test_leaves_in_no_module_are_the_model(adopted):
+    weight = torch.ones(1, requires_grad=True)
+    adopted.finder.before_backward([weight * 2])
+    assert [list(map(id, each)) for each in adopted] == [[id(weight)]]
 
 
 def test_a_wrapped_model_goes_by_its_own_class():

@@ -45,6 +45,10 @@ class Trail(NamedTuple):
                 names.append(step.key.rpartition(".")[2] if step.via == "root" else step.key)
         return names
 
+    def is_handle(self) -> bool:
+        """torch keeps a hook under the number of its handle, and pruning registers its hook anew in each round."""
+        return type(self.key) is int and self.parent is not None and str(self.parent.key).endswith("_hooks")
+
     def inner_variable(self) -> str | None:
         """The name of a closure's or a generator's variable, which the path alone does not give."""
         return self.names()[0] if any(step.via in ("cell", "local") for step in self.steps()) else None

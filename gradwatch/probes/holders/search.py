@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import re
 import sys
+import threading
 import time
 import types
 from collections import OrderedDict, deque
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch.probes import frames
-from gradwatch.probes.holders import heap
+from gradwatch.probes.holders import exit_handlers, heap
 from gradwatch.probes.holders.heap import Layout, Via
 from gradwatch.probes.holders.places import Place, Trail
 from gradwatch.probes.holders.spelling import Speller
@@ -67,6 +68,9 @@ class Search:
         self.stack = stack
         self.path = Speller(stack, models).path
         self.on_tensor: Callable[[Tensor, Trail], None] | None = None
+        # The ids of objects to look out for, and the place of each that has been met.
+        self.wanted: Collection[int] = ()
+        self.met: list[Place] = []
         self._models = models
         self._layers = {id(layer) for model in models for _, layer in named_modules(model)}.difference(map(id, models))
         self._parameter_ids = parameter_ids
@@ -97,9 +101,16 @@ class Search:
         return self
 
     def through_libraries(self, seconds: float, turn: int) -> Search:
-        """Goes on through trainers' frames and libraries' globals. Each `turn` starts at another library."""
+        """Goes on through other threads, exit handlers, trainers' frames and libraries' globals.
+
+        Each `turn` starts at another library.
+        """
         self._in_libraries = True
         self._seconds_left = max(self._seconds_left, 0) + seconds / 2
+        if self._alone:
+            self._add_other_threads()
+            for registrar, callbacks in exit_handlers.by_registrar().items():
+                self._add_root(registrar, callbacks)
         for frame in reversed(self.stack):
             if frames.origin(frame.f_code.co_filename) == "library":
                 self._add_namespace(variables(frame), frame.f_code)
@@ -114,9 +125,16 @@ class Search:
         """Places and their parents refer to each other, and would keep the user's objects until a collection."""
         for place in self.places:
             place.children.clear()
-        self.places, self.optimizers, self.on_tensor, self._models = [], [], None, ()
+        self.places, self.met, self.optimizers, self.on_tensor, self._models = [], [], [], None, ()
         self._queue.clear()
         del self.path
+
+    def _add_other_threads(self) -> None:
+        tops = sys._current_frames()
+        del tops[threading.get_ident()]
+        for frame in [frame for top in tops.values() for frame in frames.stack(top)]:
+            if frames.origin(frame.f_code.co_filename) != "plumbing":
+                self._add_namespace(variables(frame), frame.f_code)
 
     def _add_modules(self, wanted: Callable[[str], bool], turn: int = 0) -> None:
         if not self._alone:
@@ -134,7 +152,7 @@ class Search:
         in_notebook = "_oh" in names
         for name, value in list(names.items()):
             if type(name) is str and name[:2] != "__" and not (in_notebook and _NOTEBOOK_ALIAS.fullmatch(name)):
-                self._add_root(name, value, scope)
+                self._add_root(heap.class_name(value) if issubclass(type(value), type) else name, value, scope)
 
     def _add_root(self, name: str, value: Any, scope: types.CodeType | None = None, first: bool = False) -> None:
         # A layer or a parameter is known by its place in the model, not by a loop variable that was left on it.
@@ -211,6 +229,9 @@ class Search:
             return
         if layout.is_class or type(value) is types.ModuleType:
             self._visit_namespace(place, trail, layout.is_class)
+            return
+        if id(value) in self.wanted:
+            self.met.append(place)
             return
         place.other_bytes += _OBJECT_BYTES
         if (edges := heap.special_edges(value)) is not None:

@@ -43,6 +43,8 @@ class Statement:
     in_place: bool
     # The lines of a comprehension or generator expression on its right-hand side.
     comprehension: range
+    # Its right-hand side is one call, as in `state = cell(x, state)`.
+    is_result: bool = False
 
     def site(self) -> Site:
         return frames.site(self.file, self.line, self.function)
@@ -96,6 +98,9 @@ def changing(trail: Trail, files: Sequence[str], aliases: Sequence[str] = ()) ->
     own_files = user_files((), [step.value for step in reversed(trail.steps()[:-1])])
     own_files = [code.co_filename for code in codes if frames.origin(code.co_filename) == "user"] + own_files
     ordered = list(dict.fromkeys([*own_files, *files]))
+    if "_pruning_methods" in names:  # torch's own list, to which each call of its pruning functions adds
+        calls = (each for each in statements(ordered, ["structured"]) if each.effect == "calls" and each.target)
+        return next((each for each in calls if each.target[-1].endswith("structured")), None)
     candidates = list(statements(ordered, [*names[-2:], *aliases]))
     # After `kernel = self.buffer`, a write to `kernel` in that function is a write to the buffer.
     nicknames = {
@@ -111,7 +116,23 @@ def changing(trail: Trail, files: Sequence[str], aliases: Sequence[str] = ()) ->
 
     scored = ((rate(statement), statement) for statement in candidates)
     score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
-    return best if score > 0 else None
+    best = best if score > 0 else None
+    if best is None or best.effect == "calls":
+        # A call of the user's can be given less, but not where the library's own forward does the keeping.
+        inside = _in_library(trail, names)
+        return inside if inside and (best is None or inside.function == "forward") else best
+    return best
+
+
+def _in_library(trail: Trail, names: list[str]) -> Statement | None:
+    """The statement that adds to an attribute, in the class of the library's object that has it."""
+    owner = next((step.parent for step in reversed(trail.steps()) if step.via == "attribute"), None)
+    files = filter(None, map(heap.class_file, heap.bases(type(owner.value)))) if owner and names else ()
+    found = statements([file for file in dict.fromkeys(files) if frames.origin(file) == "library"], names[-1:])
+    adding = (
+        each for each in found if each.effect in ("adds", "accumulates", "stores") and each.function != "__init__"
+    )
+    return next((each for each in adding if each.target[-1:] == (names[-1],) and each.target[0] == "self"), None)
 
 
 def best_match(candidates: Iterable[Statement], paths: Sequence[str]) -> Statement | None:
@@ -178,7 +199,10 @@ def _parse(file: str, text: str) -> tuple[Statement, ...]:
                 effect = "calls" if "detach" in uses and variables <= set(words) else "accumulates"
             loop = next((part for part in parts if isinstance(part, _COMPREHENSIONS)), None)
             lines = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) if loop else range(0)
-            found.append(Statement(file, target.lineno, function, function_line, words, effect, uses, in_place, lines))
+            is_result = isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)
+            found.append(
+                Statement(file, target.lineno, function, function_line, words, effect, uses, in_place, lines, is_result)
+            )
         pending += [(child, function, function_line) for child in ast.iter_child_nodes(node)]
     return tuple(sorted(found, key=lambda statement: statement.line))
 

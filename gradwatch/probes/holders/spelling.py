@@ -47,7 +47,7 @@ class Speller:
             return f"[{key}]"
         if type(key) is int:
             is_position = step.parent is not None and not issubclass(type(step.parent.value), dict)
-            return f"[{key}]" if is_position or abs(key) <= _LARGEST_NUMBER else "[...]"
+            return f"[{key}]" if is_position or (abs(key) <= _LARGEST_NUMBER and not step.is_handle()) else "[...]"
         if type(key) is not str or len(key) > _LONGEST_KEY or not self._is_public(key):
             return "[...]"
         return f'["{key}"]' if key.isprintable() and '"' not in key and "\\" not in key else f"[{key!r}]"

@@ -25,6 +25,8 @@ from gradwatch.records import HostMemory, Site
 _SECONDS_BETWEEN_LIMITS = 0.5
 # Working out which pages are shared walks page tables, so that thread rests this many times as long as it works.
 _REST_FACTOR = 30
+# Until it has worked this long it hardly rests, so that a short run has a curve too.
+_ALLOWANCE_SECONDS = 1.0
 _STATUS = re.compile(rb"(VmHWM|VmRSS|RssAnon|RssShmem):\s+(\d+)")
 _ROLLUP = re.compile(rb"(Pss_Anon|Pss_Shmem):\s+(\d+)")
 
@@ -34,6 +36,9 @@ class Host:
         self.limit: Limit | None = None
         # How far above the last reading the process went since the one before, if it set a record.
         self.surge = 0
+        # Pages that the present workers once shared, and have since had to copy.
+        self.copied = 0
+        self._first_shared: dict[int, int] = {}
         self._stated_limit = stated_limit
         self._limits: Limits | None = None
         self._limit_time = 0.0
@@ -50,6 +55,8 @@ class Host:
         workers = {pid: sizes[0] for pid in _worker_pids() if (sizes := _resident(pid)) and sizes[0]}
         shared = self._sharing.latest(list(workers))
         added = [max(0, amount - shared[pid]) for pid, amount in workers.items() if pid in shared]
+        first = self._first_shared = {pid: self._first_shared.get(pid, shared[pid]) for pid in workers if pid in shared}
+        self.copied = max(0, sum(amount - shared[pid] for pid, amount in first.items()))
         used = process + sum(added)
         if self.limit is None or time.monotonic() - self._limit_time > _SECONDS_BETWEEN_LIMITS:
             self._limits = self._limits or Limits(self._stated_limit)
@@ -93,7 +100,8 @@ class _Sharing:
             self._wanted.clear()
             started = time.thread_time()
             self._shared = self._guard.run("workers", _measure_sharing, self._pids) or {}
-            if self._closing.wait(_REST_FACTOR * (time.thread_time() - started)):
+            now = time.thread_time()
+            if self._closing.wait((now - started) * (_REST_FACTOR if now > _ALLOWANCE_SECONDS else 1)):
                 return
 
 
@@ -138,6 +146,11 @@ def _resident(pid: int) -> tuple[int, int, int] | None:
         pass_on(error)
         return None
     return resident, resident, 0
+
+
+def mapped_bytes() -> int:
+    """All that the process has asked for, written to or not."""
+    return int(psutil.Process().memory_info().vms)
 
 
 def _figures(path: str, pattern: re.Pattern[bytes]) -> dict[bytes, int]:

@@ -31,3 +31,8 @@ def bytes_in_use() -> int | None:
         return None
     info = _mallinfo()()
     return int(info.uordblks + info.hblkhd)
+
+
+def bytes_free() -> int:
+    """Freed, and not given back to the system."""
+    return int(_mallinfo()().fordblks) if _mallinfo() else 0

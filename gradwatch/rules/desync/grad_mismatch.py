@@ -43,7 +43,7 @@ class GradMismatch(MisfitRule):
         step.expects_error |= bool(self.wrong)
 
     def _compare(self, scope: str, parameters: Mapping[str, Tensor]) -> None:
-        misfits = list(shapes.gradient_misfits(parameters))
+        misfits = self.wanted(shapes.gradient_misfits(parameters))
         self.judge(scope, _finding(misfits, self.provenance(misfits)) if misfits else None)
 
 

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from gradwatch.probes import frames, graph, node_ages
+from gradwatch.probes import frames, node_ages
 from gradwatch.probes.graph import Walk
-from gradwatch.probes.holders.places import Trail
-from gradwatch.probes.tensors import Node
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Failure, Rule, Step
-from gradwatch.tracking import graph_holders
+from gradwatch.tracking import carriers
 from gradwatch.wording import carrier, detaching
 
 KIND = Kind(
@@ -30,8 +28,6 @@ KIND = Kind(
 )
 
 _SIGN = "backward through the graph a second time"
-_MOST_CANDIDATES = 64
-_UNRATED = (False, False, False, False, -1)
 Form = Literal["carried", "written", "cached", "masked", "shared"]
 
 _WHY: dict[Form, tuple[str, str]] = {
@@ -76,23 +72,7 @@ class GraphReused(Rule):
         backward, earlier = frames.user_site(), frames.site_at(step.earlier_backward_position)
         # Where the graph of this step meets that of an earlier one.
         old = {node for node, date in node_ages.dates(walk).items() if date < step.nodes.starts[-1]}
-        frontier = {child for node in walk.nodes if node not in old for child, _ in node.next_functions if child in old}
-        frontier.update(old.intersection(walk.nodes[:1]))
-        order = {node: index for index, node in enumerate(walk.nodes)}
-        looks = {(node.name(), graph.output_shape(node)) for node in frontier}
-        with self.run.search.search() as search:
-            held = list(graph_holders.graph_tensors(search))[:_MOST_CANDIDATES]
-            rated = []
-            for node, trail in held:
-                if node in frontier or _reaches(node, old):
-                    line = self.run.search.statement(search, trail)
-                    feeds = line is not None and line.effect in ("accumulates", "stores") and bool(old)
-                    # By now a carried variable holds this step's value, which was made the same way as the last.
-                    alike = (node.name(), graph.output_shape(node)) in looks
-                    rating = node in frontier, feeds and alike, feeds and node in order, alike, order.get(node, -1)
-                    rated.append((rating, search.path(trail), _is_masked(trail), line))
-            held.clear()
-        rating, path, masked, line = max(rated, key=lambda each: each[0], default=(_UNRATED, None, False, None))
+        path, line, is_old, masked = carriers.find(self.run.search, walk, old) or (None, None, False, False)
         form: Form = "carried"
         if not old:
             form = "shared"
@@ -100,18 +80,9 @@ class GraphReused(Rule):
             form, line = "masked", None
         elif line and line.effect == "stores":
             form = "written"
-        elif rating[0] and (line is None or line.effect != "accumulates"):
+        elif is_old and (line is None or line.effect != "accumulates"):
             form = "cached"
         return _finding(path, form, line.site() if line else None, earlier, backward)
-
-
-def _reaches(node: Node, old: set[Node]) -> bool:
-    return not old or not old.isdisjoint(graph.walk([node], most=5000).nodes)
-
-
-def _is_masked(trail: Trail) -> bool:
-    owner = trail.parent.value if trail.parent else None
-    return hasattr(type(owner), "register_buffer") and f"{trail.key}_mask" in owner.__dict__["_buffers"]
 
 
 def _finding(path: str | None, form: Form, site: Site | None, earlier: Site | None, backward: Site | None) -> Finding:

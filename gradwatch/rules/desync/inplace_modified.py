@@ -10,11 +10,13 @@ from gradwatch.probes import frames, graph, node_ages
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.holders import source
 from gradwatch.probes.holders.places import Trail
-from gradwatch.probes.tensors import shape_of, storage_keys, tensors_in
+from gradwatch.probes.tensors import Node, shape_of, storage_keys, tensors_in
 from gradwatch.records import Finding, Kind, Shape, Site
 from gradwatch.rules.base import Failure, Rule, Step
+from gradwatch.tracking import carriers
+from gradwatch.tracking.carriers import Carrier
 from gradwatch.tracking.optimizers import TrackedOptimizer
-from gradwatch.wording import agree, names
+from gradwatch.wording import agree, carrier, detaching, names
 
 KIND = Kind(
     "inplace_modified",
@@ -70,6 +72,9 @@ class InplaceModified(Rule):
         stepped = [pair for pair in holders if _last_step(pair[0], step) > saved_at]
         if stepped:
             tracked, held = max(stepped, key=lambda pair: _last_step(pair[0], step))
+            old = {node for node, date in dates.items() if date < _last_step(tracked, step)}
+            if _is_read_again(walk, old, {id(named[name]) for name in held}):
+                return _carried(held, tracked.title, carriers.find(self.run.search, walk, old), backward)
             twin = next((other.title for other, _ in holders if other is not tracked), None)
             return _stepped(held, tracked.title, twin, frames.site_at(tracked.position), backward)
         names, write = list(named), None
@@ -111,6 +116,24 @@ def _last_step(tracked: TrackedOptimizer, step: Step) -> float:
     if tracked.thread is step.thread:
         return tracked.sequence or 0
     return inf if tracked.thread and (tracked.last_step or 0) >= step.opened_at else 0
+
+
+def _is_read_again(walk: Walk, old: set[Node], parameter_ids: set[int]) -> bool:
+    """The forward did come after the step, and goes on from one that came before it."""
+    ages = {node in old for node, leaf in walk.leaf_edges if id(leaf.variable) in parameter_ids}
+    return len(ages) == 2
+
+
+def _carried(parameters: Sequence[str], optimizer: str, found: Carrier | None, backward: Site | None) -> Finding:
+    path, site = found.path if found else "state", found.line.site() if found and found.line else None
+    message = (
+        f"{f'`{carrier(path)}`' if found else 'a tensor'} carries the history of an earlier step, which had saved "
+        f"{names(parameters)} before {optimizer} changed {agree(parameters, 'it', 'them')}"
+    )
+    fix = f"cut the history between steps: {detaching(path)}; retain_graph=True is then not needed"
+    return KIND.finding(
+        "critical", parameters[0], message, fix=fix, site=site or backward, notes=_failing(backward, site)
+    )
 
 
 def _names_in(named: dict[str, Tensor], tensors: list[Tensor]) -> list[str]:

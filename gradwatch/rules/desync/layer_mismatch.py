@@ -115,6 +115,7 @@ class LayerMismatch(Rule):
         edited = [name for name, edit in self._suspects.items() if _resizings([edit]).keys() & related]
         how = self.run.models.provenance(edited, frames.error_site(error))
         title = layer or type(failed).__name__
+        leftovers.sort(key=lambda leftover: self.ignores(leftover.name))
         return _finding(leftovers, title, how) if leftovers else _unplaced(title, how)
 
     def _look_for_bookkeeping(self) -> None:
@@ -136,6 +137,7 @@ class LayerMismatch(Rule):
                 if gone and (mirrors or (written and gone[0] not in still_used)):
                     leftovers.append(Leftover(name, shape, gone[0], sizes[gone[0]]))
                     edited += [edit.name for edit in edits]
+        leftovers = [leftover for leftover in leftovers if not self.ignores(leftover.name)]
         how = self.run.models.provenance(list(dict.fromkeys(edited)), frames.user_site() if leftovers else None)
         findings = {leftovers[0].name: _finding(leftovers, None, how)} if leftovers else {}
         self.report(findings)

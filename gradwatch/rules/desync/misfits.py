@@ -1,6 +1,6 @@
 """What the rules share that find something of another shape than its parameter, just before torch trips over it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gradwatch.probes import frames
 from gradwatch.probes.shapes import Misfit
@@ -35,6 +35,9 @@ class MisfitRule(Rule):
         else:
             self.wrong.pop(scope, None)
         self.report({finding.subject: finding} if finding else {}, scope)
+
+    def wanted(self, misfits: Iterable[Misfit]) -> list[Misfit]:
+        return [misfit for misfit in misfits if not self.ignores(misfit.name)]
 
     def provenance(self, misfits: Sequence[Misfit]) -> Provenance:
         return self.run.models.provenance(names_of(misfits), frames.user_site())

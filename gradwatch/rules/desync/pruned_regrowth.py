@@ -18,7 +18,8 @@ KIND = Kind(
     meaning=(
         "A weight had a share of exact zeros, and lost most of them. Masking the gradient is not enough: momentum "
         "moves the weights too. Values are read on some steps only, so zeros that last for a single step can be "
-        "missed unless `sample_every=1`. After `prune.remove` it is info."
+        "missed unless `sample_every=1`. After `prune.remove` it is info, and so it is for zeros that were "
+        "there before the first step and fill in at once, which may be an initialisation."
     ),
     harm="The model that you believe to be sparse is dense again.",
     before="weight.grad.mul_(mask)\noptimizer.step()",
@@ -48,6 +49,8 @@ class Zeros:
     pruned_step: int = 0
     # The user took torch's mask off, and may mean the weights to be free.
     released: bool = False
+    # Its zeros were there before the first step, and the first update filled them in.
+    may_be_initialisation: bool = False
 
     def add(self, share: float, elements: int, step: int) -> bool:
         """True if it has just been pruned."""
@@ -58,6 +61,7 @@ class Zeros:
             self.natural = self.share if self.pruned is None else self.natural
             self.pruned, self.pruned_step = share, step
         self.share = share
+        self.may_be_initialisation &= step == 1 or self.regrown
         return pruned
 
     @property
@@ -101,6 +105,7 @@ class PrunedRegrowth(Rule):
                 # Zeros that were there from the start, or came with new rows, may be an initialisation.
                 was_pruned = _LEAST_PRUNED <= share < _RESET and zeros.look_pruned(tensor)
                 history = Zeros(0.0 if was_pruned else share, released=name in self._once_masked)
+                history.may_be_initialisation = step.number == 1
             if history.add(share, tensor.numel(), step.number):
                 if zeros.look_clamped(tensor):
                     history = Zeros(share)
@@ -140,7 +145,7 @@ class PrunedRegrowth(Rule):
 def _finding(weights: Sequence[tuple[str, Zeros]], site: Site | None) -> Finding:
     name, zeros = weights[0]
     return KIND.finding(
-        "info" if all(each.released for _, each in weights) else "warning",
+        "info" if all(each.released or each.may_be_initialisation for _, each in weights) else "warning",
         name,
         f"the zeroed weights of {names([name for name, _ in weights])} have come back",
         fix=(

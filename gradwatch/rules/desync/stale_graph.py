@@ -45,7 +45,7 @@ class StaleGraph(MisfitRule):
             for node in backward.walk.accumulators
             if (shape := shapes.pinned_shape(node)) is not None and (key := id(node.variable)) in name_of
         }
-        misfits = [pinned[name] for name in backward.parameters if name in pinned]
+        misfits = self.wanted(pinned[name] for name in backward.parameters if name in pinned)
         replicated = self.run.models.wrapper_is_stale
         self.judge("", _finding(misfits, self._pinning, replicated, self.provenance(misfits)) if misfits else None)
         step.expects_error |= bool(misfits)

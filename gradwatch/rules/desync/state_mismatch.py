@@ -68,7 +68,7 @@ class StateMismatch(MisfitRule):
     def _explain_devices(self, error: Exception, text: str) -> None:
         in_update = any(frame.f_code is STEP_WRAPPER for frame in (*frames.error_frames(error), *frames.stack()))
         for tracked, optimizer in self.run.optimizers.live() if in_update and _MIXED_DEVICES.search(text) else ():
-            held = self.run.models.held_by(optimizer)
+            held = {name: each for name, each in self.run.models.held_by(optimizer).items() if not self.ignores(name)}
             away = {name: state for name, each in held.items() if (state := shapes.state_elsewhere(optimizer, each))}
             if away:
                 site = frames.site_at(tracked.position)
@@ -76,7 +76,7 @@ class StateMismatch(MisfitRule):
 
     def _compare(self, tracked: TrackedOptimizer, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
         trainable = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
-        misfits = list(shapes.state_misfits(optimizer, trainable, self.run.models.former_shapes))
+        misfits = self.wanted(shapes.state_misfits(optimizer, trainable, self.run.models.former_shapes))
         self.judge(str(tracked.number), _finding(misfits, tracked.title, self.provenance(misfits)) if misfits else None)
 
 

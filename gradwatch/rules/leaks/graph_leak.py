@@ -1,17 +1,20 @@
 """Graphs of past steps or validation batches stay alive."""
 
 import threading
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gradwatch.probes import frames, graph
 from gradwatch.probes.holders import source
+from gradwatch.probes.marks import Mark
 from gradwatch.probes.tensors import Node, Tally, storage_keys
 from gradwatch.records import UNNAMED, Finding, Kind, Severity, Site
 from gradwatch.rules.base import Rule, Step
 from gradwatch.tracking import graph_holders
 from gradwatch.tracking.graphs import HEALTHY_GRAPHS
 from gradwatch.tracking.retained import Leak
-from gradwatch.wording import agree, count, names, size
+from gradwatch.wording import agree, count, detaching, names, size
 
 KIND = Kind(
     "graph_leak",
@@ -19,7 +22,8 @@ KIND = Kind(
     summary="Graphs of past steps or validation batches stay alive",
     meaning=(
         "A tensor that is part of an autograd graph was summed or stored, and it keeps that whole graph alive. "
-        "It is reported at 32 steps or 16 validation batches, or sooner if the batches hold 100 MiB."
+        "It is reported at 32 steps or 16 validation batches, or sooner if the batches hold 100 MiB. Batches in "
+        "training mode count once they hold that much, and are freed with no backward."
     ),
     harm=(
         "After a backward only the nodes remain, and host memory creeps up for days. Without a backward, as in "
@@ -44,6 +48,7 @@ _SHORT_WINDOW = 128
 # A total that is reset each epoch is the same leak when it fills again.
 _CALM_STEPS = 16
 _FEWEST_MARKS = 3
+_NODES_SIZED = 8000
 _NO_GRAD = "run validation under `with torch.no_grad():`"
 
 
@@ -58,10 +63,53 @@ class GraphLeak(Rule):
         self._batch_bytes = 0
         self._findings: dict[str, Finding] = {}
         self._context_cycle: tuple[str, str, Site | None] | None = None
+        # Batches in training mode that may be a rollout or a validation: some of their marks, and what to say then.
+        self._undecided: tuple[list[weakref.ref[Mark]], dict[str, Finding]] | None = None
+        self._unused_until: int | None = None
         self._sleep()
+
+    def batch_waits(self, step: Step, outputs: Sequence[Node]) -> None:
+        graphs = self.run.graphs
+        self._decide(is_final=False)
+        marks = [mark for reference in graphs.waiting if (mark := reference()) and mark.step == graphs.round]
+        if self._undecided or len(marks) < _FEWEST_BATCHES or not self.run.search.affordable():
+            return
+        if len(marks) * self._saved_bytes(outputs) >= _LARGE_BYTES:
+            with self.run.search.search() as search:
+                holders, _ = graph_holders.find(search, graphs.marks.key, _FEWEST_MARKS, waiting=True)
+                leaks = self.run.retained.leaks(search, holders, frames.user_site())
+                del holders
+            findings = {
+                leak.holding.path: _finding(replace(leak, validation=True), in_training_mode=True) for leak in leaks
+            }
+            self._undecided = list(map(weakref.ref, marks[:_FEWEST_BATCHES])), findings
+            self.wake()
+
+    def closed(self, step: Step, error: BaseException | None) -> None:
+        self._decide(is_final=error is None)
+
+    def _decide(self, is_final: bool) -> None:
+        """A rollout's graphs meet a backward. Those that die first were kept for nothing."""
+        if not self._undecided:
+            return
+        marks, findings = [reference() for reference in self._undecided[0]], self._undecided[1]
+        if any(mark and (mark.used or mark.retired) for mark in marks):
+            self._undecided = None
+        elif is_final or not any(marks):
+            self._undecided, self._unused_until = None, self.run.graphs.round + _CALM_STEPS
+            self.report(findings, "unused")
+
+    def _saved_bytes(self, outputs: Sequence[Node]) -> int:
+        """Of one batch, and not of those before it that a carried state leads to."""
+        walk = graph.walk(outputs, _NODES_SIZED)
+        tally = Tally(storage_keys(self.run.models.parameters().values()))
+        for tensor in graph.saved_tensors(walk.nodes):
+            tally.add(tensor)
+        return tally.bytes.total() // max(len(walk.marks(self.run.graphs.marks.key)), 1)
 
     def graph_walked(self, step: Step, walk: graph.Walk) -> None:
         """A ctx that holds its own output can be reached from no variable, only from a graph in use."""
+        self._decide(is_final=False)
         if self.run.graphs.retained > HEALTHY_GRAPHS and not self._context_cycle:
             for function, attribute in graph.self_references(walk.nodes):
                 found = source.statements(source.user_files((), [function]))
@@ -72,10 +120,7 @@ class GraphLeak(Rule):
     def validation_batch(self, step: Step, outputs: Sequence[Node]) -> None:
         retained = self.run.graphs.retained
         if step.batches == _FEWEST_BATCHES + 2 and retained >= _FEWEST_BATCHES:
-            tally = Tally(storage_keys(self.run.models.parameters().values()))
-            for tensor in graph.saved_tensors(graph.walk(outputs).nodes):
-                tally.add(tensor)
-            self._batch_bytes = tally.bytes.total()
+            self._batch_bytes = self._saved_bytes(outputs)
         large = retained >= _FEWEST_BATCHES and retained * self._batch_bytes >= _LARGE_BYTES
         if (large or retained >= _VALIDATION_BATCHES) and self._is_due(step):
             self._diagnose(step)
@@ -83,6 +128,12 @@ class GraphLeak(Rule):
 
     def step_closed(self, step: Step) -> None:
         graphs = self.run.graphs
+        if self._undecided and not step.backwards:  # its backward may be one that cannot be seen
+            self._undecided = None
+        self._decide(is_final=False)
+        if self._unused_until is not None and graphs.round > self._unused_until:
+            self._unused_until = None
+            self.report({}, "unused")
         if graphs.retained >= max(_STEPS, 2 * graphs.longest_rollout) and self._is_due(step):
             self._diagnose(step)
         else:
@@ -96,7 +147,7 @@ class GraphLeak(Rule):
         """Until the graphs double or go."""
         doubled = 2 * self.run.retained.measured_at if self._finder else 0
         self.wake_on_graphs(self._calm_level(), max(_STEPS, doubled))
-        if self._calm:
+        if self._calm or self._undecided or self._unused_until:
             self.wake()
 
     def _calm_level(self) -> int:
@@ -160,7 +211,7 @@ class GraphLeak(Rule):
         return {}
 
 
-def _finding(leak: Leak) -> Finding:
+def _finding(leak: Leak, in_training_mode: bool = False) -> Finding:
     holding = leak.holding
     past = _past(holding.graphs, leak.validation)
     notes = [_cost(leak)]
@@ -168,6 +219,8 @@ def _finding(leak: Leak) -> Finding:
         notes.append(f"one of the tensors is `{leak.example}`")
     if leak.inner_variable:
         notes.append(f"that is the variable `{leak.inner_variable}`")
+    if in_training_mode:
+        notes.append("the model was in training mode, but no backward used them; validation also needs model.eval()")
     severity: Severity = "warning"
     if leak.cap is not None:
         notes.append(f"it stops at {count(leak.cap, 'item')}")
@@ -229,6 +282,14 @@ def _fix(leak: Leak) -> str:
         )
     if leak.validation:
         return _NO_GRAD
+    if leak.library:
+        undo = f"empty `{leak.holding.path}`" if leak.form == "container" else f"call {leak.holding.path}.detach_()"
+        return (
+            f"this line of the library's `{leak.library}` should run under no_grad, or detach what it keeps: "
+            f"upgrade or patch it, and until then {undo} after each step"
+        )
+    if leak.form == "carried":
+        return f"cut the history between steps: {detaching(leak.holding.path)}"
     if leak.form == "sum" and leak.added:
         return f"add {leak.added}.item() or {leak.added}.detach() instead"
     if leak.form == "sum":

@@ -8,8 +8,11 @@ from gradwatch.wording import agree, names
 KIND = Kind(
     "hook_leak",
     family="leak",
-    summary="Hooks pile up",
-    meaning="A hook is registered again and again on a module, a parameter or an optimizer, and never removed.",
+    summary="Hooks or wrappers pile up",
+    meaning=(
+        "A hook is registered again and again on a module, a parameter or an optimizer, and never removed. Or "
+        "`forward` or `step` is wrapped again and again."
+    ),
     harm="Every copy runs on every call, so steps get slower; a hook that changes values is applied many times.",
     before="for batch in loader:\n    layer.register_forward_hook(capture)\n    model(batch)",
     after="for batch in loader:\n    with layer.register_forward_hook(capture):\n        model(batch)",
@@ -36,7 +39,7 @@ class HookLeak(Rule):
             total, rises = before.get((hooks.owner, hooks.method), (0, 0))
             rises = 0 if hooks.total < total else rises + (hooks.total > total)
             self._counts[hooks.owner, hooks.method] = hooks.total, rises
-            if hooks.total >= _HOOKS and rises >= _RISES:
+            if hooks.total >= _HOOKS and rises >= _RISES and not self.ignores(hooks.owner):
                 leaks.setdefault(f"{hooks.method} {hooks.latest}", []).append(hooks)
         self.report({cause: self._finding(cause, found) for cause, found in leaks.items()})
 
@@ -47,4 +50,8 @@ class HookLeak(Rule):
         latest = f"; the latest is `{first.latest}`" if first.latest else ""
         message = f"{names(owners)} {agree(owners, 'has', 'have up to')} {most:,} hooks from {first.method}()"
         fix = f"register the hook once, or call .remove() on the handle that {first.method}() returns"
+        if first.method in user_hooks.WRAPPED:
+            methods = [f"{owner}.{first.method}" for owner in owners]
+            message = f"{names(methods)} {agree(owners, 'is', 'are')} wrapped {most:,} times"
+            fix = f"wrap it once, or keep the original {first.method} and wrap that each time"
         return KIND.finding("warning", first.owner, f"{message}, and rising{latest}", fix=fix, site=self._sites[cause])

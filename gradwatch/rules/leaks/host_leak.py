@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from gradwatch.probes import frames
 from gradwatch.probes.memory import host
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step
-from gradwatch.rules.leaks.piles import growth_notes, severity
+from gradwatch.rules.leaks.piles import growing, growth_notes, limiting, severity, without_holder
 from gradwatch.tracking.growth import Pile
 from gradwatch.tracking.trend import Rise
 from gradwatch.wording import count, names, size
@@ -16,7 +17,8 @@ KIND = Kind(
     summary="Arrays, objects or loader workers take ever more host memory",
     meaning=(
         "A container gains arrays, strings or other objects step after step, or the DataLoader workers keep growing. "
-        "It is info below 100 MiB, or under a known cap that fits in memory."
+        "It is info below 100 MiB over all holders, or under a known cap that fits in memory, as when a preallocated "
+        "buffer is filled. Steady growth past that size is a warning even where no holder is found."
     ),
     harm="The kernel, Slurm or Kubernetes kills the job at its limit, with no Python error.",
     before="figure = plt.figure()\nfigure.savefig(path)",
@@ -42,12 +44,17 @@ class HostLeak(Rule):
         self.report({cause: _finding(pile) for cause, pile in piles.items() if not pile.is_tensors})
 
     def memory_changed(self, step: Step) -> None:
+        here, found = frames.site_at(step.backward_position), self.run.unexplained.remainders.values()
+        self.report({each.device: without_holder(KIND, each, here) for each in found if not each.is_tensors}, "rest")
         outlook = self.run.memory.host_outlook
-        rise = outlook.worker_trend.rise
+        copying = outlook.copying_trend.rise
+        copies = copying is not None and _is_leak(copying)
+        rise = copying if copies else outlook.worker_trend.rise
         if outlook.workers and rise and _is_leak(rise):
             if self._datasets is None:
                 self._datasets = host.loader_datasets()
-            self.report({"workers": _workers(rise, outlook.workers, self._datasets, outlook.pressing)}, "workers")
+            finding = _workers(rise, outlook.workers, self._datasets, outlook.pressing, copies)
+            self.report({"workers": finding}, "workers")
         elif outlook.workers or not rise:
             self._datasets = None
             self.report({}, "workers")
@@ -60,20 +67,22 @@ def _is_leak(rise: Rise) -> bool:
 def _finding(pile: Pile) -> Finding:
     holding = pile.holding
     items = f" in {count(pile.items, 'item')}" if pile.items else ""
-    message = f"`{holding.path}` holds {size(holding.bytes)} of host memory{items} and keeps growing"
-    fix = (
-        "give the cache a maxsize, or remove it"
-        if pile.is_cache
-        else "close or remove each item once it is used, or give the container a limit"
-    )
+    message = f"`{holding.path}` holds {size(holding.bytes)} of host memory{items} {growing(pile)}"
+    fix = limiting(pile) if pile.form == "cache" else f"close each item that needs it; {limiting(pile)}"
     return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=growth_notes(pile))
 
 
-def _workers(rise: Rise, workers: int, datasets: Sequence[tuple[str, Site | None]], pressing: bool) -> Finding:
-    """`pressing` says that the host is already forecast to run out."""
-    settled = pressing or rise.span >= _SETTLING_BATCHES * workers
+def _workers(
+    rise: Rise, workers: int, datasets: Sequence[tuple[str, Site | None]], pressing: bool, copies: bool = False
+) -> Finding:
+    """`pressing`: the host is already forecast to run out. `copies`: it is pages that they once shared."""
+    settled = pressing or copies or rise.span >= _SETTLING_BATCHES * workers
     notes = [f"the workers load from {names([name for name, _ in datasets])}"] if datasets else []
-    if not settled:
+    fix = "cap any cache that the data set or collate_fn fills, since each worker has its own"
+    if copies:
+        notes.append("a forked worker copies each page of Python objects that it reads, to count its references")
+        fix = "keep the data set's long lists and dicts in NumPy arrays or tensors of numbers or bytes"
+    elif not settled:
         notes.append("a new worker's heap grows for a while by itself; this becomes a warning if it goes on")
     who = count(workers, "DataLoader worker" if datasets else "worker")
     return KIND.finding(
@@ -81,10 +90,7 @@ def _workers(rise: Rise, workers: int, datasets: Sequence[tuple[str, Site | None
         "DataLoader workers" if datasets else "worker processes",
         f"the memory of {who} grew by {size(rise.growth)} since step {rise.since:,}, "
         f"{size(rise.bytes_per_step)} a step",
-        fix=(
-            "cap any cache that the data set or collate_fn fills, since each worker has its own; and keep large "
-            "indexes in arrays or tensors, since a forked worker copies each Python object that it reads"
-        ),
+        fix=fix,
         site=datasets[0][1] if len(datasets) == 1 else None,
         notes=notes,
     )

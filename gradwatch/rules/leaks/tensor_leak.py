@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from gradwatch.probes import frames
 from gradwatch.records import Finding, Kind
 from gradwatch.rules.base import Rule, Step
-from gradwatch.rules.leaks.piles import growth_notes, severity
+from gradwatch.rules.leaks.piles import growing, growth_notes, limiting, severity, without_holder
 from gradwatch.tracking.growth import Pile
 from gradwatch.wording import count, size
 
@@ -14,7 +15,8 @@ KIND = Kind(
     summary="Tensors without a graph pile up",
     meaning=(
         "A list, cache or metric gains tensors step after step and has not been emptied. A slice counts with the whole "
-        "storage that it keeps alive. It is info below 100 MiB, or under a known cap that fits in memory."
+        "storage that it keeps alive. It is info below 100 MiB over all holders, or under a known cap that fits in "
+        "memory. Steady growth past that size is a warning even where no holder is found."
     ),
     harm="The device or the host fills, and the job dies hours or days in.",
     before="features.append(hidden[:, 0].detach())  # keeps all of hidden",
@@ -32,18 +34,22 @@ class TensorLeak(Rule):
     def holders_measured(self, step: Step, piles: Mapping[str, Pile]) -> None:
         self.report({cause: _finding(pile) for cause, pile in piles.items() if pile.is_tensors})
 
+    def memory_changed(self, step: Step) -> None:
+        here, found = frames.site_at(step.backward_position), self.run.unexplained.remainders.values()
+        self.report({each.device: without_holder(KIND, each, here) for each in found if each.is_tensors}, "rest")
+
 
 def _finding(pile: Pile) -> Finding:
     holding = pile.holding
     where = ", ".join(f"{size(amount)} on {device}" for device, amount in holding.bytes_by_device)
     notes = growth_notes(pile)
-    fix = "empty it once its contents are used, or give it a limit, such as deque(maxlen=...)"
-    if pile.is_cache:
-        fix = "give the cache a maxsize, or remove it"
-    elif pile.shown_bytes * 4 < holding.bytes and holding.bytes > 4096 * holding.tensors:
+    fix = limiting(pile)
+    if "._pruning_methods" in holding.path:
+        fix = "torch keeps the mask of every round: call prune.remove() before each, and prune to the total amount"
+    elif pile.form != "cache" and pile.shown_bytes * 4 < holding.bytes and holding.bytes > 4096 * holding.tensors:
         notes.append(f"the tensors are views that show {size(pile.shown_bytes)} but keep their whole storages alive")
         fix = "store a .clone() of the slice, so that the rest can be freed"
     elif pile.per_batch:
         fix = "reduce each batch to the numbers that you need, or move it to the host with .cpu() before you keep it"
-    message = f"`{holding.path}` holds {count(holding.tensors, 'tensor')} ({where}) and keeps growing"
+    message = f"`{holding.path}` holds {count(holding.tensors, 'tensor')} ({where}) {growing(pile)}"
     return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=notes)

@@ -1,0 +1,75 @@
+"""Puts the models that the finder comes upon under one watch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.config import Settings
+from gradwatch.core.agent import Agent, agents
+from gradwatch.guard import Guard
+from gradwatch.launch.find_models import ModelFinder
+from gradwatch.probes import hooks
+from gradwatch.probes.models import model_name
+from gradwatch.wording import count
+
+# Each is looked at in every step. A sweep that keeps its models would get ever slower, so the idlest are let go
+# until they are called again.
+_MOST_MODELS = 32
+
+
+class Adopter:
+    """It is also the `Finder` that the hooks call, with the real one behind a lock and the guard."""
+
+    def __init__(self, guard: Guard, settings: Callable[[], Settings]) -> None:
+        self.passed_over: tuple[str, ...] = ()
+        self._guard, self._settings = guard, settings
+        self._agent: Agent | None = None
+        self._earlier_steps = 0
+        self._lock = threading.RLock()
+        finder = ModelFinder(self)
+        self.before_forward = partial(self._guarded, finder.before_forward)
+        self.before_backward = partial(self._guarded, finder.before_backward)
+        self.before_update = partial(self._guarded, finder.before_update)
+        self.registered = partial(self._guarded, finder.registered)
+
+    def adopt(self, model: nn.Module | list[Tensor]) -> None:
+        agent = self._agent
+        if agent is None or agent not in agents():
+            self._earlier_steps = self.steps()
+            for old in agents():
+                old.close_if_empty()
+            agent = self._agent = Agent(self._settings(), "tensors" if isinstance(model, list) else model_name(model))
+            agent.path.strangers.follows_variables = False
+            if agent.url:
+                # The script has no `watch.url` to print.
+                self._guard.say_once(agent.url, f"watching {agent.identity.model}; live at {agent.url}")
+        if isinstance(model, list):
+            agent.add_tensors(model, declared=False)
+        else:
+            agent.add_models(model)
+            agent.give_up_idle(_MOST_MODELS)
+
+    def is_watched(self, thing: nn.Module | Tensor) -> bool:
+        if isinstance(thing, nn.Module):
+            return hooks.watcher_of(thing) is not None
+        return any(id(thing) in agent.run.models.parameter_ids and agent.holds(thing) for agent in agents())
+
+    def is_adopted(self, module: nn.Module) -> bool:
+        return self._agent is not None and hooks.watcher_of(module) is self._agent.path
+
+    def steps(self) -> int:
+        return self._earlier_steps + (self._agent.path.steps if self._agent else 0)
+
+    def note_passed_over(self, models: int) -> None:
+        note = f"{count(models, 'short-lived model')} went unwatched, since new ones came faster than steps"
+        self.passed_over = (note,) if models else ()
+
+    def _guarded(self, event: Callable[..., None], *details: Any) -> None:
+        with self._lock, torch._C.DisableTorchFunction():
+            self._guard.run("model search", event, *details)

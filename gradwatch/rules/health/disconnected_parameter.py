@@ -1,0 +1,234 @@
+"""A stepping optimizer holds parameters that no gradient reaches."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from gradwatch.probes import frames, graph, layers
+from gradwatch.probes.gradients import gradient_of
+from gradwatch.probes.holders import source
+from gradwatch.probes.marks import output_nodes
+from gradwatch.probes.values import checksum, is_zero, may_read, some_of
+from gradwatch.records import Finding, Kind, Severity, Site
+from gradwatch.rules.base import Failure, Rule, Step, Update
+from gradwatch.tracking import copies
+from gradwatch.tracking.back_off import BackOff
+from gradwatch.wording import agree, names
+
+KIND = Kind(
+    "disconnected_parameter",
+    family="health",
+    summary="A stepping optimizer holds parameters that no gradient reaches",
+    meaning=(
+        "For 32 steps a layer ran in training mode with gradients on, and its graph never reached the loss: it went "
+        "through NumPy, `.item()`, `.detach()` or a reentrant checkpoint with no input that needs a gradient. It is "
+        "critical if no parameter gets a gradient. An unused branch of a network that does learn, such as a pooler, "
+        "is info, and so is a copy of a model that trains."
+    ),
+    harm="Those layers keep their first weights. The loss may still fall, through the layers after them.",
+    before="features = torch.from_numpy(standardise(encoder(x).detach().numpy()))",
+    after="features = encoder(x)\nfeatures = (features - features.mean(0)) / features.std(0)",
+    false_alarms=(
+        "A network that is detached on purpose and left in the optimizer. Freezing it, or running it under "
+        "`no_grad`, ends the finding and saves the work. Layers that do not run, as idle experts, are not reported."
+    ),
+)
+
+Cut = Literal["tower", "checkpoint", "branch"]
+
+_STEPS = 32
+_STEPS_TO_RUN = 4
+_MOST_NODES = 256
+_CUTS = frozenset({"numpy", "item", "tolist", "detach", "data"})
+
+
+@dataclass
+class _Suspect:
+    name: str
+    optimizer: str
+    since: int
+    steps: int = 0
+    last_step: int = 0
+    # The steps in which it was used, and the last of them.
+    runs: int = 0
+    ran_at: int = 0
+    cut: Cut | None = None
+    position: frames.Position | None = None
+    weights: object = None
+
+
+class DisconnectedParameter(Rule):
+    """Suspects are followed on every step, with an observer on the layers, until they are settled."""
+
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        # By the parameter's id.
+        self._suspects: dict[int, _Suspect] = {}
+        self._convicted: dict[int, _Suspect] = {}
+        self._met: set[int] = set()
+        self._pause = BackOff()
+        self._findings: dict[str, Finding] = {}
+        self._generation = 0
+        self._connected_at = 0
+
+    def step_opened(self, step: Step, changed: bool) -> None:
+        if self._suspects:
+            layers.observe(self, partial(_observe, weakref.ref(self), step))
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        layers.release(self)
+        return ()
+
+    def closed(self, step: Step, error: BaseException | None) -> None:
+        layers.release(self)
+
+    def gradients_ready(self, step: Step, update: Update) -> None:
+        if not step.sampled:
+            return
+        if self._generation != self.run.models.generation:
+            self._generation, self._met = self.run.models.generation, set()
+        reached, number = step.walked.leaf_ids if step.walked else (), step.number - (not step.open)
+        fed_at, now = step.gradients.fed_at, step.gradients.steps
+        for name, tensor in update.parameters.items():
+            key = id(tensor)
+            unseen = not step.backwards and gradient_of(tensor) is not None
+            if not tensor.requires_grad or key in reached or fed_at.get(key) == now or unseen:
+                self._connected_at = number if tensor.requires_grad else self._connected_at
+                self._suspects.pop(key, None)
+            elif suspect := self._suspects.get(key):
+                suspect.steps, suspect.last_step = suspect.steps + (suspect.last_step != number), number
+            elif key not in self._convicted and (key not in self._met or self._pause.is_due(number)):
+                self._met.add(key)
+                if not self.ignores(name):
+                    self._suspects[key] = _Suspect(name, update.tracked.title, number, last_step=number)
+        if self._suspects:
+            self.run.sampler.insist()
+
+    def step_closed(self, step: Step) -> None:
+        layers.release(self)
+        if not (self._suspects or self._convicted):
+            return
+        parameters = {id(each): each for each in self.run.models.tensors()}
+        reached = step.walked.leaf_ids if step.walked else ()
+        fed_at, now, everywhere = step.gradients.fed_at, step.gradients.steps, self.run.models.parameter_ids
+
+        def is_cut(key: int) -> bool:
+            trains = key in everywhere and (key not in parameters or parameters[key].requires_grad)
+            return trains and key not in reached and fed_at.get(key) != now
+
+        convicted = {key: each for key, each in self._convicted.items() if is_cut(key)}
+        self._suspects = {key: each for key, each in self._suspects.items() if is_cut(key) and _lasts(each, step)}
+        ripe = {key: each for key, each in self._suspects.items() if each.steps >= _STEPS and key in parameters}
+        for key in some_of([key for key, each in self._suspects.items() if each.steps == _STEPS // 2]):
+            self._suspects[key].weights = checksum(parameters[key]) if key in parameters else None
+        for key in ripe:
+            del self._suspects[key]
+        if ripe and _stand_still(ripe, parameters):
+            convicted |= ripe
+        if not self._suspects and self._pause.is_due(step.number):
+            self._pause.acquit(step.number)
+        if convicted.keys() != self._convicted.keys():
+            self._convicted = convicted
+            self._publish(step, parameters)
+
+    def see_layer(self, step: Step, module: nn.Module, mode: layers.Mode, output: Any) -> None:
+        own = [key for key in map(id, module._parameters.values()) if key in self._suspects]
+        if not own or not module.training or mode == "no_grad":
+            return
+        if any(self._suspects[key].cut is None for key in own):
+            cut: Cut = "checkpoint"
+            if mode == "gradients":
+                # A parameter that its module only declares, such as an unused mask token, is in no graph.
+                walk = graph.walk(output_nodes(output), _MOST_NODES)
+                leaves = {id(leaf) for leaf in walk.leaves()} & self.run.models.parameter_ids
+                cut = "tower" if all(key in self._suspects or key in self._convicted for key in leaves) else "branch"
+                own = [key for key in own if key in leaves]
+            for key in own:
+                self._suspects[key].cut, self._suspects[key].position = cut, frames.user_position()
+        for suspect in map(self._suspects.__getitem__, own):
+            suspect.runs, suspect.ran_at = suspect.runs + (suspect.ran_at != step.number), step.number
+
+    def _publish(self, step: Step, parameters: Mapping[int, Tensor]) -> None:
+        groups: dict[Cut, dict[int, _Suspect]] = {}
+        for key, suspect in self._convicted.items():
+            groups.setdefault(suspect.cut or "branch", {})[key] = suspect
+        nothing_learns = step.number - self._connected_at >= _STEPS
+        findings: dict[str, Finding] = {}
+        for cut, group in groups.items():
+            severity: Severity = "critical" if nothing_learns else "warning"
+            if cut == "branch" or copies.are_copies(self.run.models, group):
+                severity = "info"
+            suspects = list(group.values())
+            findings[cut] = _finding(severity, cut, suspects, self._site(cut, suspects[-1].position))
+        self.report(findings)
+
+    def _site(self, cut: Cut, called_at: frames.Position | None) -> Site | None:
+        """The nearest line after the layer's call that takes a tensor out of its graph."""
+        words = {"checkpoint", "use_reentrant"} if cut == "checkpoint" else _CUTS
+        file, function, line = (
+            (called_at[0].co_filename, called_at[0].co_name, called_at[1]) if called_at else ("", "", 0)
+        )
+        files = [file] if frames.origin(file) == "user" and file else []
+        cutting = [
+            each
+            for each in source.statements(list(dict.fromkeys([*files, *self.run.search.files()])), list(words))
+            if cut != "branch" and not words.isdisjoint(each.uses) and (each.effect != "calls" or cut == "checkpoint")
+        ]
+        nearby = [each for each in cutting if (each.file, each.function) == (file, function) and each.line >= line]
+        rebuilt = [
+            each for each in cutting if not each.uses.isdisjoint(("tensor", "Tensor", "from_numpy", "as_tensor"))
+        ]
+        best = next(
+            iter(cutting if cut == "checkpoint" else [*filter(rebuilt.__contains__, nearby), *nearby][:1]), None
+        )
+        best = next(iter(rebuilt), best) if best is None or "item" in best.uses else best
+        return best.site() if best else frames.site_at(called_at)
+
+
+def _observe(reference: weakref.ref[DisconnectedParameter], step: Step, *layer: Any) -> None:
+    if (rule := reference()) and not step.busy:
+        with step.without_overrides:
+            rule.run.guard.run(KIND.name, rule.see_layer, step, *layer)
+
+
+def _lasts(suspect: _Suspect, step: Step) -> bool:
+    """Its layer keeps running, and its optimizer keeps stepping."""
+    runs = suspect.steps < _STEPS_TO_RUN or 2 * suspect.runs >= suspect.steps
+    return runs and step.number - suspect.last_step < _STEPS
+
+
+def _stand_still(suspects: Mapping[int, _Suspect], parameters: Mapping[int, Tensor]) -> bool:
+    """No other hand gives them gradients, or moves them, as an average is moved."""
+    if not may_read(*map(parameters.__getitem__, suspects)):
+        return False
+    for key in [key for key, each in suspects.items() if each.weights]:
+        gradient = gradient_of(parameters[key])
+        # With a gradient of zeros, momentum and weight decay go on moving them.
+        if checksum(parameters[key]) != suspects[key].weights if gradient is None else not is_zero(checksum(gradient)):
+            return False
+    return True
+
+
+def _finding(severity: Severity, cut: Cut, suspects: Sequence[_Suspect], site: Site | None) -> Finding:
+    parameters = [suspect.name for suspect in suspects]
+    them = agree(parameters, "it", "them")
+    message = f"no gradient reaches {names(parameters)}, though {suspects[0].optimizer} holds {them}"
+    why, fix = {
+        "tower": (
+            "the layers run with gradients on, but their graph is cut before the loss",
+            "keep the way to the loss in torch operations: no .numpy(), .item(), .detach() or torch.tensor(...) on it",
+        ),
+        "checkpoint": (
+            "the layers run in a reentrant checkpoint, which builds no graph when none of its inputs needs a gradient",
+            "pass use_reentrant=False to checkpoint(), or call requires_grad_() on its input",
+        ),
+        "branch": ("the layers run, but the loss does not use their output", "use that output in the loss"),
+    }[cut]
+    fix += f"; if {agree(parameters, 'it', 'they')} should stay fixed, call requires_grad_(False)"
+    return KIND.finding(severity, parameters[0], message, fix=fix, site=site, notes=[why])

@@ -1,0 +1,124 @@
+"""Gradients are never cleared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradwatch.probes.gradients import gradient_of
+from gradwatch.probes.values import checksum, may_read, some_of
+from gradwatch.records import Finding, Kind
+from gradwatch.rules.base import Applied, Rule, Step
+from gradwatch.tracking.back_off import BackOff
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
+from gradwatch.wording import names
+
+KIND = Kind(
+    "gradient_buildup",
+    family="health",
+    summary="Gradients are never cleared",
+    meaning=(
+        "For 16 updates in a row, backward added to the gradient that the last update had already applied. Often "
+        "`zero_grad` lacks its parentheses, or is called on another optimizer."
+    ),
+    harm="Each update applies the sum of all gradients so far. Training wanders or diverges, and clipping hides it.",
+    before="loss.backward()\noptimizer.step()",
+    after="optimizer.zero_grad()\nloss.backward()\noptimizer.step()",
+    false_alarms="None known. Accumulation between updates, and clearing or scaling by other means, are recognised.",
+)
+
+_UPDATES_BEFORE_VALUES = 3
+_UPDATES = 16
+_COMPARED = 6
+# An optimizer that has not stepped for so long is no longer waited for.
+_IDLE_STEPS = 32
+
+
+@dataclass
+class _Streak:
+    step: int
+    # By id, the updates in a row that have found the gradient carried over.
+    updates: dict[int, int] = field(default_factory=dict)
+    # Those whose values are compared, each with a checksum of its weights.
+    witnesses: dict[int, object] = field(default_factory=dict)
+
+
+class GradientBuildup(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        self._streaks: dict[TrackedOptimizer | None, _Streak] = {}
+        self._pauses: dict[TrackedOptimizer | None, BackOff] = {}
+        self._findings: dict[TrackedOptimizer | None, Finding] = {}
+
+    def step_closed(self, step: Step) -> None:
+        for owner in [each for each, streak in self._streaks.items() if step.number - streak.step > _IDLE_STEPS]:
+            self._end(step, owner)
+        if self._streaks:
+            self.run.sampler.insist()
+        if gone := [each for each in (*self._pauses, *self._findings) if each and each.reference() is None]:
+            self._pauses = {each: pause for each, pause in self._pauses.items() if each not in gone}
+            self._findings = {each: found for each, found in self._findings.items() if each not in gone}
+            self._publish()
+
+    def updated(self, step: Step, applied: Applied) -> None:
+        log, owner = step.gradients, applied.tracked
+        fed = {id(each): name for name, each in applied.parameters.items() if id(each) in log.fed}
+        carried = {key: name for key, name in fed.items() if key not in log.cleared and not self.ignores(name)}
+        if not carried:
+            if fed:
+                self._acquit(step, owner)
+        elif owner in self._streaks or (len(self._streaks) < FEW_OPTIMIZERS and self._is_due(step, owner)):
+            self._extend(step, applied, carried)
+
+    def _is_due(self, step: Step, owner: TrackedOptimizer | None) -> bool:
+        return owner not in self._pauses or self._pauses[owner].is_due(step.number)
+
+    def _extend(self, step: Step, applied: Applied, carried: dict[int, str]) -> None:
+        owner, log = applied.tracked, step.gradients
+        streak = self._streaks.setdefault(owner, _Streak(step.number))
+        # What this step has not fed, such as an idle expert, keeps its count.
+        kept = {key: count for key, count in streak.updates.items() if key not in log.fed and key not in log.cleared}
+        streak.step, streak.updates = step.number, kept | {key: streak.updates.get(key, 0) + 1 for key in carried}
+        self.run.sampler.insist()
+        tensors = {key: applied.parameters[name] for key, name in carried.items()}
+        if not streak.witnesses:
+            if long := [key for key in carried if streak.updates[key] >= _UPDATES_BEFORE_VALUES]:
+                chosen = some_of([key for key in long if checksum(gradient_of(tensors[key]))], _COMPARED)
+                streak.witnesses = {key: checksum(tensors[key]) for key in chosen}
+                log.compared.update(chosen)
+                if not chosen:
+                    self._end(step, owner)
+        elif not (left := [key for key in streak.witnesses if streak.updates.get(key, 0) >= _UPDATES_BEFORE_VALUES]):
+            if may_read(*tensors.values()):
+                self._acquit(step, owner)
+            else:
+                self._end(step, owner)
+        elif max(streak.updates[key] for key in left) >= _UPDATES:
+            # By hand, a gradient that builds up may belong to something that is not being trained.
+            if owner or any(key in tensors and checksum(tensors[key]) != streak.witnesses[key] for key in left):
+                built_up = [name for key, name in carried.items() if streak.updates[key] >= _UPDATES // 2]
+                self._findings[owner] = self._findings.get(owner) or _finding(built_up, applied)
+                self._publish()
+            self._end(step, owner)
+
+    def _acquit(self, step: Step, owner: TrackedOptimizer | None) -> None:
+        if owner in self._streaks:
+            self._end(step, owner)
+        if self._findings.pop(owner, None):
+            self._publish()
+
+    def _end(self, step: Step, owner: TrackedOptimizer | None) -> None:
+        step.gradients.compared.difference_update(self._streaks.pop(owner).witnesses)
+        self._pauses.setdefault(owner, BackOff()).acquit(step.number)
+
+    def _publish(self) -> None:
+        self.report({str(each.number if each else 0): found for each, found in self._findings.items()})
+
+
+def _finding(parameters: Sequence[str], applied: Applied) -> Finding:
+    who = f"step of {applied.tracked.title}" if applied.tracked else "update"
+    message = f"the gradients of {names(parameters)} are never cleared, so each {who} applies the sum of all so far"
+    fix = "set each .grad to None after the update, or call model.zero_grad()"
+    if applied.tracked:
+        fix = f"call zero_grad() on {applied.tracked.title} before the backward that it steps on"
+    return KIND.finding("critical", parameters[0], message, fix=fix, site=applied.site)

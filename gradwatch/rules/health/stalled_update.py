@@ -1,0 +1,207 @@
+"""Backwards go on, and updates do not."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwatch.probes import frames, gradients, graph, nonfinite
+from gradwatch.probes.gradients import gradient_of
+from gradwatch.probes.tensors import Node, is_tensor
+from gradwatch.probes.values import checksum, is_zero, may_read, some_of
+from gradwatch.records import Finding, Kind, Site
+from gradwatch.rules.base import Rule, Step, Update
+from gradwatch.tracking.back_off import BackOff
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
+from gradwatch.wording import names
+
+KIND = Kind(
+    "stalled_update",
+    family="health",
+    summary="Backwards go on, and updates do not",
+    meaning=(
+        "It is critical when the gradients are cleared between backward and step, 32 times in a row. It is a warning "
+        "when 256 backwards in training mode pass with no update, because `step()` is never called or a GradScaler "
+        "skips it; and when every learning rate has been 0 for 100 steps."
+    ),
+    harm="The job takes its full time, and the weights stay as they are.",
+    before="loss.backward()\noptimizer.zero_grad()\noptimizer.step()",
+    after="optimizer.zero_grad()\nloss.backward()\noptimizer.step()",
+    false_alarms=(
+        "A whole first epoch at a rate of 0, or over 256 backwards that score the weights in training mode. The "
+        "finding resolves at the next update. Passes in eval mode, and those for an input's gradient, are not counted."
+    ),
+)
+
+_EMPTY_STEPS = 32
+_DROPPED = 256
+_IDLE_STEPS = 100
+
+
+@dataclass
+class _Idle:
+    """Steps that can change nothing."""
+
+    since: int
+    weights: list[object]
+    finding: Finding | None = None
+
+
+@dataclass
+class _Empty:
+    """Steps that find the gradients gone."""
+
+    steps: int = 0
+    last_step: int = 0
+    finding: Finding | None = None
+    # Gradients that were zeroed, or only clipped, differ in their values alone.
+    reads: BackOff = field(default_factory=BackOff)
+
+
+class StalledUpdate(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        self._empty: dict[TrackedOptimizer, _Empty] = {}
+        self._idle: _Idle | None = None
+        self._unapplied: Step | None = None
+
+    def gradients_dropped(self, step: Step, roots: Sequence[Node]) -> None:
+        by_hand, run = step.by_hand, self.run
+        if by_hand.dropped < _DROPPED or self._unapplied:
+            return
+        leaves = graph.walk(roots).leaves()
+        for_inputs = any(id(leaf) not in run.models.parameter_ids for leaf in leaves)
+        if (for_inputs and step.backward_position != by_hand.training_line) or not by_hand.stands_still:
+            return
+        used = set(map(id, leaves))
+        fed = {name: each for name, each in run.models.parameters().items() if id(each) in used}
+        if fed := {name: each for name, each in fed.items() if not self.ignores(name)}:
+            run.search.find_optimizers(step.number)
+            holder = next(reversed(run.optimizers.holding(used)), None)
+            overflows = not all(nonfinite.is_finite(gradient_of(each)) for each in some_of(list(fed.values())))
+            site = frames.site_at(holder.position if holder and holder.position else step.backward_position)
+            self._unapplied = step
+            self.report({"unapplied": _unapplied(list(fed), holder, overflows, by_hand.is_stepping, site)}, "unapplied")
+            self.wake()
+
+    def gradients_ready(self, step: Step, update: Update) -> None:
+        if not step.sampled:
+            return
+        if not update.has_closure and len(step.stepped) < FEW_OPTIMIZERS:
+            self._look_for_gradients(step, update)
+        if not step.stepped:
+            self._look_at_rates(step, update)
+
+    def step_closed(self, step: Step) -> None:
+        if self._unapplied is step and not step.by_hand.dropped:
+            self._unapplied = None
+            self.report({}, "unapplied")
+        elif self._unapplied:
+            self.wake()
+        for tracked, empty in list(self._empty.items()):
+            if tracked.reference() is None:
+                del self._empty[tracked]
+                self.report({}, f"empty {tracked.number}")
+            elif empty.steps and not empty.finding and step.number - empty.last_step < _EMPTY_STEPS:
+                self.run.sampler.insist()
+
+    def _look_for_gradients(self, step: Step, update: Update) -> None:
+        log = step.gradients
+        fed = {name: each for name, each in update.parameters.items() if id(each) in log.fed and each.requires_grad}
+        if not fed:
+            return
+        empty = self._empty.setdefault(update.tracked, _Empty())
+        now = gradients.stamps(list(fed.values()))
+        are_gone = not now
+        if now and now.items().isdisjoint((log.left or {}).items()):
+            if not (empty.steps or empty.reads.is_due(step.number)):
+                return
+            present = [gradient for each in fed.values() if (gradient := gradient_of(each)) is not None]
+            if not (are_gone := all(is_zero(checksum(gradient)) for gradient in some_of(present))):
+                empty.reads.acquit(step.number)
+        empty.steps, empty.last_step = (empty.steps + 1) * are_gone, step.number
+        if empty.steps < _EMPTY_STEPS:
+            empty.finding = None
+        elif not empty.finding and (wanted := [name for name in fed if not self.ignores(name)]):
+            empty.finding = _cleared(wanted, update.tracked)
+        self.report({"empty": empty.finding} if empty.finding else {}, f"empty {update.tracked.number}")
+
+    def _look_at_rates(self, step: Step, update: Update) -> None:
+        tensors = some_of(list(update.parameters.values()), 8)
+        skips = _scaler_skips(update.optimizer)
+        is_idle = bool(tensors) and (skips or all(map(_has_no_rate, self._stepping(update.tracked))))
+        if not is_idle:
+            self._idle = None
+        elif self._idle is None:
+            self._idle = _Idle(step.number, [*map(checksum, self._witnesses())])
+        elif step.number - self._idle.since >= _IDLE_STEPS and not self._idle.finding:
+            weights: list[object] = [*map(checksum, self._witnesses())]
+            if any(weights) and weights == self._idle.weights:
+                self._idle.finding = _idle(update.parameters, update.tracked, self._idle.since, skips)
+            else:
+                self._idle = _Idle(step.number, weights)
+        if self._idle and not self._idle.finding and any(self._idle.weights):
+            self.run.sampler.insist()
+        self.report({"idle": self._idle.finding} if self._idle and self._idle.finding else {}, "idle")
+
+    def _stepping(self, tracked: TrackedOptimizer) -> list[Optimizer]:
+        lately = (tracked.last_step or 0) - _EMPTY_STEPS
+        return [each for other, each in self.run.optimizers.live() if other.owned and (other.last_step or -99) > lately]
+
+    def _witnesses(self) -> list[Tensor]:
+        return some_of([each for each in self.run.models.tensors() if each.requires_grad], 8)
+
+
+def _has_no_rate(optimizer: Optimizer) -> bool:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return all(_is_zero(rate) if is_tensor(rate) else type(rate) in (int, float) and not rate for rate in rates)
+
+
+def _is_zero(number: Tensor) -> bool:
+    return may_read(number) and not number.any().item()
+
+
+def _scaler_skips(optimizer: Optimizer) -> bool:
+    """A fused optimizer's step is called all the same, and told to do nothing."""
+    found = vars(optimizer).get("found_inf")
+    return is_tensor(found) and may_read(found) and bool(found.any().item())
+
+
+_OVERFLOW = (
+    "a smaller loss scale has not helped, so the forward itself overflows: normalise the inputs, keep that part in "
+    "float32, or use bfloat16"
+)
+
+
+def _cleared(parameters: Sequence[str], tracked: TrackedOptimizer) -> Finding:
+    message = f"{tracked.title} changes nothing: the gradients of {names(parameters)} are cleared before it steps"
+    fix = "call zero_grad() before backward() or after step(), not between them"
+    return KIND.finding("critical", parameters[0], message, fix=fix, site=frames.site_at(tracked.position))
+
+
+def _idle(parameters: Mapping[str, Tensor], tracked: TrackedOptimizer, since: int, skips: bool) -> Finding:
+    why = "the GradScaler has skipped every step" if skips else "the learning rate has been 0"
+    message = f"{tracked.title} has not moved {names(list(parameters))} since step {since:,}: {why}"
+    fix = "call step() on the scheduler after each update, and see that its length is that of the run; or set a rate"
+    site = frames.site_at(tracked.position)
+    return KIND.finding("warning", next(iter(parameters)), message, fix=_OVERFLOW if skips else fix, site=site)
+
+
+def _unapplied(
+    parameters: Sequence[str], holder: TrackedOptimizer | None, overflows: bool, by_hand: bool, site: Site | None
+) -> Finding:
+    message = f"{names(parameters)} got gradients from over {_DROPPED} backwards in a row, and did not move"
+    if overflows:
+        message += ": the gradients are not finite, so a GradScaler or your own check skips every step"
+        fix = _OVERFLOW
+    elif holder:
+        message += f": {holder.title} is not being stepped"
+        fix = f"call step() on {holder.title} after backward()"
+    else:
+        fix = "apply the gradients after backward(): in place, to the model's present parameters, at a rate above 0"
+    if not (overflows or by_hand):
+        fix += "; if these passes only score the weights, call model.eval() first"
+    return KIND.finding("warning", parameters[0], message, fix=fix, site=site)

@@ -1,0 +1,124 @@
+"""The models or optimizers of finished trials stay alive."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gradwatch.probes import frames
+from gradwatch.probes.holders import heap, orphans
+from gradwatch.probes.holders.places import Place
+from gradwatch.probes.holders.search import Search
+from gradwatch.probes.tensors import is_exactly
+from gradwatch.records import Finding, Kind, Severity, Site
+from gradwatch.rules.base import Rule, Step
+from gradwatch.tracking.growth import WARNING_BYTES
+from gradwatch.tracking.threads import alone
+from gradwatch.tracking.trials import Trial, trials
+from gradwatch.wording import size
+
+KIND = Kind(
+    "model_leak",
+    family="leak",
+    summary="The models or optimizers of finished trials stay alive",
+    meaning=(
+        "A new model has begun to train, and four or more earlier ones live on unused, with 100 MiB of weights, "
+        "gradients and optimizer state between them. It counts over all watches of the process. It is info under a "
+        "known cap, and where they only wait for the collector."
+    ),
+    harm="Each fold or trial takes more memory than the last, and a late one fails.",
+    before='results.append({"score": score, "model": model, "optimizer": optimizer})',
+    after='torch.save(model.state_dict(), path)\nresults.append({"score": score, "path": path})',
+    false_alarms=(
+        "An ensemble that is used only once all its members have trained, and the first round of a large population. "
+        "Models that are called again do not count."
+    ),
+)
+
+_FEWEST_TRIALS = 4
+
+
+class ModelLeak(Rule):
+    kind = KIND
+
+    def start(self) -> None:
+        self._known: set[int] = set()
+        self._generation = 0
+        self._open_at = 0
+
+    def step_closed(self, step: Step) -> None:
+        models = self.run.models
+        leaf_ids = step.walked.leaf_ids & models.parameter_ids if step.walked else set()
+        if self._generation != models.generation:
+            self._generation, self._known = models.generation, set()
+        if leaf_ids <= self._known or not alone():
+            return
+        self._known |= leaf_ids
+        views = [view for view in models.own_views() if not leaf_ids.isdisjoint(view.parameter_ids)]
+        parts = [module for view in views for _, module in view.modules()]
+        trained = [module for module in parts if not leaf_ids.isdisjoint(map(id, module._parameters.values()))]
+        stepping = (tracked.reference() for tracked in self.run.optimizers.holding(leaf_ids))
+        born = min((view.scanned_at for view in views), default=0)
+        finished = trials.begin(trained, parts, list(filter(None, stepping)), born) if trained else None
+        if finished is not None:
+            self._judge(finished, set(map(id, parts)))
+
+    def _judge(self, finished: Sequence[Trial], current: set[int]) -> None:
+        if len(finished) < self._open_at:
+            self._open_at = 0
+            self.report({})
+        if len(finished) < max(_FEWEST_TRIALS, 2 * trials.reported):
+            return
+        for trial in finished:
+            if trial.bytes is None:
+                trial.measure(current)
+        if (total := sum(trial.bytes or 0 for trial in finished)) >= WARNING_BYTES:
+            trials.reported = self._open_at = len(finished)
+            finding = self._named(finished, total) or _unnamed(finished, total)
+            self.report({finding.subject: finding})
+
+    def _named(self, finished: Sequence[Trial], total: int) -> Finding | None:
+        searcher = self.run.search
+        with searcher.search(wanted={id(each) for trial in finished for each in trial.alive()}) as search:
+            if not (holder := _holder(search)):
+                searcher.widen(search)
+                holder = _holder(search)
+            if not holder:
+                return None
+            path, line = search.path(holder.trail), searcher.statement(search, holder.trail)
+            site = heap.definition(holder.trail.value) or (line.site() if line else frames.user_site())
+            fix = "keep each trial's score and the path of its saved weights there, not its model or optimizer"
+            severity: Severity = "info" if holder.cap else "warning"
+            if type(holder.trail.value) is heap.LruCache:
+                severity, fix = "warning", "the cache's keys hold each model: cache on the instance, or not at all"
+            elif any(
+                is_exactly(each.trail.value, type(self.start), type(_holder)) for each in holder.children.values()
+            ):
+                fix = "remove each trial's callback when the trial ends; it holds the trial's objects"
+            self.run.holders.explained.add(path)
+        return _finding(severity, path, f"`{path}` keeps", len(finished), total, fix, site)
+
+
+def _holder(search: Search) -> Place | None:
+    """The container in which most of them were met."""
+    above = (list(place.spellable().lineage()) for place in search.met)
+    votes = Counter(max(lineage, key=lambda place: place.longest) for lineage in above)
+    return next((place for place, count in votes.most_common(1) if count >= _FEWEST_TRIALS // 2), None)
+
+
+def _unnamed(finished: Sequence[Trial], total: int) -> Finding:
+    keeper = orphans.keeper_of(finished[len(finished) // 2].alive()[:1]) if orphans.can_scan() else None
+    site, count = (keeper and keeper.site) or frames.user_site(), len(finished)
+    if keeper and keeper.form == "cycle":
+        fix = "call gc.collect() between trials"
+        return _finding("info", "reference cycles", "uncollected reference cycles keep", count, total, fix, site)
+    if keeper and keeper.form == "global" and keeper.name:
+        fix = "take each trial's objects out of it when the trial ends"
+        return _finding("warning", keeper.name, f"`{keeper.name}` keeps", count, total, fix, site)
+    fix = "no variable that was searched leads to them: look at the arguments of exit handlers, and at C++ code"
+    return _finding("warning", "unknown holder", "something keeps", count, total, fix, site)
+
+
+def _finding(
+    severity: Severity, subject: str, who: str, count: int, total: int, fix: str, site: Site | None
+) -> Finding:
+    message = f"{who} {count:,} finished models or their optimizers alive, with {size(total)}"
+    return KIND.finding(severity, subject, message, fix=fix, site=site)

@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torch import nn
+
+import gradwatch
+from tests.kit import alarms, expect, loss_of, train
+from tests.support import needs_saved_tensors
+
+
+def fit(model, opt, first_bad_step, epsilon):
+    for number in range(1, first_bad_step + 5):
+        hidden = model.body(torch.randn(8, 6))
+        other = hidden.detach() + (number < first_bad_step)
+        distance = ((hidden - other).square() + epsilon).sqrt()
+        opt.zero_grad()
+        model.head(distance).square().mean().backward()
+        opt.step()
+
+
+def test_in_the_first_steps_the_operation_is_named(watched, faulty):
+    needs_saved_tensors()
+    model, opt, watch = watched
+    fit(model, opt, 3, 0 if faulty else 1e-12)
+    if found := expect(watch, faulty, "nonfinite_gradient", "body.weight", ".sqrt()"):
+        assert (found.step, found.severity) == (3, "critical")
+        assert "gradient of SqrtBackward0, after `body`" in found.message
+
+
+def test_later_the_step_and_the_layer_are(watched):
+    model, opt, watch = watched
+    fit(model, opt, 203, 0)
+    (found,) = alarms(watch)
+    assert found.step == 203
+    assert "`head` and all after it were spared" in found.notes[0]
+
+
+def test_nan_in_the_data(watched, faulty):
+    needs_saved_tensors()
+    model, opt, watch = watched
+    x = torch.tensor([[1, 2, 3, 4, 5, torch.nan]])
+    model(x if faulty else x.nan_to_num()).sum().backward()
+    opt.step()
+    if found := expect(watch, faulty, "nonfinite_gradient", "body.weight", "opt.step()"):
+        assert "came in with the data" in found.message
+
+
+def test_nan_that_is_first_met_in_the_weights_blames_no_layer():
+    model = nn.ModuleDict({"body": nn.Linear(6, 2), "rare": nn.Linear(2, 2)})
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradwatch.attach(model, opt) as watch:
+        train(model.body, opt, 50)
+        model.rare.weight.data[0] = torch.nan
+        train(model.body, opt, 50)
+    (found,) = alarms(watch)
+    assert "`rare.weight` between steps" in found.message
+    assert found.notes[0].endswith("no layer is blamed")
+
+
+def test_it_resolves_when_a_checkpoint_is_loaded(watched):
+    model, opt, watch = watched
+    saved = {name: each.clone() for name, each in model.state_dict().items()}
+    fit(model, opt, 3, 0)
+    model.load_state_dict(saved)
+    opt.state.clear()
+    train(model, opt, 20)
+    assert [bool(found.resolved_step) for found in alarms(watch)] == [True]
+
+
+@pytest.mark.parametrize("cleans", [True, False])
+def test_gradients_that_are_cleaned_or_skipped(watched, cleans):
+    model, opt, watch = watched
+    for index in range(40):
+        opt.zero_grad()
+        (loss_of(model) * (1 if index % 3 else torch.nan)).backward()
+        for tensor in model.parameters() if cleans else ():
+            tensor.grad.nan_to_num_()
+        if cleans or index % 3:
+            opt.step()
+    watch.detach()
+    assert watch.verdict == "clean"
