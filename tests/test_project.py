@@ -129,6 +129,7 @@ model = torch.nn.Linear(2, 2)
 opt = torch.optim.SGD(model.parameters())
 watch = gradwatch.attach(model, opt, sample_every=64, ignore="late_step:other")
 for _ in range(40):
+    opt.zero_grad()
     model(torch.ones(2)).sum().backward()
     opt.step()
 print([(finding.kind, finding.step) for finding in watch.findings])

@@ -1,4 +1,6 @@
-"""Reentrant checkpointing is fed the output of a frozen embedding, so the adapters inside get no gradient while the head trains on."""
+"""Reentrant checkpointing is fed the output of a frozen embedding, so the adapters inside get no gradient while the
+head trains on.
+"""
 
 import torch
 from torch import nn

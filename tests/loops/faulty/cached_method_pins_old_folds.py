@@ -1,4 +1,6 @@
-"""A model method is memoised at class level, so the cache keys keep the model of every finished fold alive, gradients included."""
+"""A model method is memoised at class level, so the cache keys keep the model of every finished fold alive, gradients
+included.
+"""
 
 import functools
 
@@ -26,7 +28,7 @@ class Locator(nn.Module):
 
 
 class CachedLocator(Locator):
-    @functools.lru_cache(maxsize=32)
+    @functools.lru_cache(maxsize=32)  # noqa: B019
     def position_grid(self, size):
         return torch.linspace(-1, 1, size)
 

@@ -1,4 +1,6 @@
-"""A simulator switches Python's collector off, and a recursive local function ties each minibatch into a cycle that nothing then frees."""
+"""A simulator switches Python's collector off, and a recursive local function ties each minibatch into a cycle that
+nothing then frees.
+"""
 
 import gc
 

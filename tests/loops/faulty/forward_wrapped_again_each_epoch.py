@@ -1,4 +1,6 @@
-"""A set-up function that wraps the model's forward is called every epoch, so the wrappers nest ever deeper on the way to a RecursionError."""
+"""A set-up function that wraps the model's forward is called every epoch, so the wrappers nest ever deeper on the way
+to a RecursionError.
+"""
 
 import torch
 from torch import nn

@@ -1,4 +1,6 @@
-"""Global magnitude pruning is repeated between spells of training, and each layer's one pruning hook keeps the mask of every round."""
+"""Global magnitude pruning is repeated between spells of training, and each layer's one pruning hook keeps the mask of
+every round.
+"""
 
 import torch
 from torch import nn

@@ -1,4 +1,6 @@
-"""Annotations are plain Python objects, so forked loader workers copy every page that they read: private memory grows while RSS does not."""
+"""Annotations are plain Python objects, so forked loader workers copy every page that they read: private memory grows
+while RSS does not.
+"""
 
 import numpy as np
 import torch

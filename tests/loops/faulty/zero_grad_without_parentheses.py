@@ -29,7 +29,7 @@ def run(attach, faulty):
         x = torch.randn(32, 12)
         loss = nn.functional.cross_entropy(model(x), x[:, :4].argmax(1))
         if faulty:
-            tagger_opt.zero_grad
+            tagger_opt.zero_grad  # noqa: B018
         else:
             tagger_opt.zero_grad()
         carried += model.tag_scores.weight.grad is not None

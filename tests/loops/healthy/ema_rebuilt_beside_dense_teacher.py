@@ -1,5 +1,6 @@
-"""At each pruning the EMA copy is rebuilt. The first one stays on as a teacher: it has the dense shapes and runs at every
-step, but is never written again. A list of the original Parameters is kept too, only to count them."""
+"""At each pruning the EMA copy is rebuilt. The first one stays on as a teacher: it has the dense shapes and runs at
+every step, but is never written again. A list of the original Parameters is kept too, only to count them.
+"""
 
 import copy
 

@@ -1,6 +1,7 @@
-"""A float16 run starts with a loss scale far too large. The first twenty or so steps overflow and are skipped, one after
-another, and more are skipped each time the scale has grown. The optimizer is fused, so its step is called with
-non-finite gradients, and leaves the weights alone."""
+"""A float16 run starts with a loss scale far too large. The first twenty or so steps overflow and are skipped, one
+after another, and more are skipped each time the scale has grown. The optimizer is fused, so its step is called with
+non-finite gradients, and leaves the weights alone.
+"""
 
 import torch
 from torch import nn

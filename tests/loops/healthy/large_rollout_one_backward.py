@@ -1,5 +1,6 @@
-"""After 100 ordinary steps, a simulation is unrolled for 100 forwards in training mode and its costs are kept in a list:
-150 MiB of activations, as in a validation pass that lacks no_grad(). Here one backward then uses them all."""
+"""After 100 ordinary steps, a simulation is unrolled for 100 forwards in training mode and its costs are kept in a
+list: 150 MiB of activations, as in a validation pass that lacks no_grad(). Here one backward then uses them all.
+"""
 
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
-"""Self-play draws its opponent from a league of frozen snapshots. The league grows to 28 copies, 112 MiB, and then drops
-its oldest. None of them has an optimizer, and all are still in use."""
+"""Self-play draws its opponent from a league of frozen snapshots. The league grows to 28 copies, 112 MiB, and then
+drops its oldest. None of them has an optimizer, and all are still in use.
+"""
 
 import copy
 from collections import deque

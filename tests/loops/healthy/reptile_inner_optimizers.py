@@ -1,5 +1,6 @@
-"""Reptile builds a fresh Adam for the five steps of each task, and then pulls the weights back towards where they began.
-Fine-tuning afterwards builds a plain SGD at every step, which has no state to lose."""
+"""Reptile builds a fresh Adam for the five steps of each task, and then pulls the weights back towards where they
+began. Fine-tuning afterwards builds a plain SGD at every step, which has no state to lose.
+"""
 
 import math
 
@@ -25,7 +26,7 @@ def run(attach):
         inner, phase = torch.optim.Adam(model.parameters(), lr=2e-2), torch.rand(()) * math.pi / 2
         for _ in range(5):
             descend(model, inner, phase)
-        for each, before in zip(model.parameters(), start):
+        for each, before in zip(model.parameters(), start, strict=True):
             each.data.lerp_(before, 0.5)
     losses = [
         descend(model, torch.optim.SGD(model.parameters(), lr=0.03 / (1 + step / 50)), 0.3) for step in range(150)

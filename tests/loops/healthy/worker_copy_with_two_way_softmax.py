@@ -1,5 +1,6 @@
-"""A worker computes gradients on its own copy, a shared model is stepped with them, and the copy is refreshed each step.
-The two biases of a two-way softmax move by equal and opposite amounts, so their sum stays the same."""
+"""A worker computes gradients on its own copy, a shared model is stepped with them, and the copy is refreshed each
+step. The two biases of a two-way softmax move by equal and opposite amounts, so their sum stays the same.
+"""
 
 import copy
 
@@ -21,7 +22,7 @@ def run(attach):
         x = torch.randn(16, 4)
         worker.zero_grad()
         nn.functional.cross_entropy(worker(x), (x[:, 0] > 0.5).long()).backward()
-        for ours, theirs in zip(shared.parameters(), worker.parameters()):
+        for ours, theirs in zip(shared.parameters(), worker.parameters(), strict=True):
             ours.grad = theirs.grad
         opt.step()
         worker.load_state_dict(shared.state_dict())
