@@ -10,6 +10,7 @@ import gradwatch
 from gradwatch import messages
 from gradwatch.core.agent import agents
 from gradwatch.probes.memory import nvml
+from gradwatch.tracking.trials import trials
 from tests.kit import eventful_run, mlp
 from tests.standins import fake_nvml
 from tests.standins.fake_cuda import FakeCuda
@@ -47,6 +48,7 @@ def no_watch_outlives_its_test():
 @pytest.fixture(autouse=True)
 def clean_process():
     torch.manual_seed(0)
+    trials.__init__()
     interval = sys.getswitchinterval()
     yield
     sys.setswitchinterval(interval)

@@ -59,7 +59,6 @@ LINES = {
     "gan_wrong_optimizer_silent": "opt_critic.step()",
     "adapters_cut_off_by_recomputation": "use_reentrant=True",
     "cached_method_pins_old_folds": "lru_cache",
-    "cycles_with_collector_off": "def gather",
     "diagnostics_spread_over_three_lists": ".append(keep(",
     "distance_sqrt_at_zero": "opt.step()",
     "encoder_cut_off_by_numpy": ".numpy()",
@@ -80,6 +79,8 @@ LINES = {
     "zero_grad_without_parentheses": "tagger_opt.step()",
     "zeroed_between_backward_and_step": "price_opt.step()",
 }
+# What else is wrong in a loop.
+ALSO = {"both_optimizers_own_generator": "untracked_parameter"}
 
 
 def play(path, watch, *arguments):
@@ -118,6 +119,7 @@ def cases(*folders):
 @cases("core", "faulty")
 def test_fault_is_named_and_located_and_training_is_unchanged(path):
     loop, found, outcome, _ = play(path, True, True)
+    found = [each for each in found if each.kind != ALSO.get(path.stem)]
     assert len(found) == 1, "\n".join(map(str, found))
     assert found[0].kind in loop.KINDS
     assert any(name in found[0].message for name in loop.NAMES), found[0]

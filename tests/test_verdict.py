@@ -70,4 +70,4 @@ def test_two_launches_with_one_name_are_two_runs():
     assert json.loads(python("-m", "gradwatch", "report", "logs", "--json").stdout)["verdict"] == "failed"
     python("train.py", "attach")
     assert json.loads(python("-m", "gradwatch", "report", "logs", "--json").stdout)["verdict"] == "clean"
-    assert python("-m", "gradwatch", "report", "logs", "--list").stdout.count("job") == 2
+    assert "the last of 2 runs named job" in python("-m", "gradwatch", "report", "logs").stderr

@@ -123,9 +123,10 @@ class StepPath:
     def before_backward(
         self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None, is_shared: bool
     ) -> bool:
-        if (is_shared or not step.views) and not self.strangers.is_ours(step, roots, is_shared):
-            self.poll(step)
-            return False
+        # The graph may lead only to parameters that have just been put in.
+        while (is_shared or not step.views) and not self.strangers.is_ours(step, roots, is_shared):
+            if not self.poll(step):
+                return False
         by_hand = step.by_hand
         if by_hand.is_waiting and by_hand.has_updated(last_look=True):
             self._close_before_forward(step)
@@ -147,7 +148,9 @@ class StepPath:
         piled_up = step.batch_mark or (graphs.waiting and any(map(_dereference, graphs.waiting)))
         walks = step.sampled or piled_up or graphs.wants_walk or graphs.round >= self._wakes.walk_round
         if walks or not step.batches or not position or position != graphs.backward_through_outputs:
-            nodes = graphs.mark_roots(step, roots)
+            nodes, step.mark = graph.root_nodes(roots), step.mark or graphs.marks.new(graphs.round)
+            for node in nodes if step.mark.weight else ():
+                node.metadata.setdefault(graphs.marks.key, step.mark)
             if walks and nodes:
                 self.checks.walk(step, nodes, inputs)
         if step.mark:

@@ -40,7 +40,7 @@ def has_nan(tensor: Tensor | None) -> bool:
     return values is not None and math.isnan(values.sum().item()) and bool(values.isnan().any())
 
 
-def spoilt(parameters: Mapping[str, Tensor]) -> list[str]:
+def spoilt(parameters: Mapping[str, Tensor], with_masks: bool = False) -> list[str]:
     """One wait for each device. A weight may hold infinity on purpose, as a mask, but not beside such a gradient."""
     sums: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in parameters.items():
@@ -52,6 +52,8 @@ def spoilt(parameters: Mapping[str, Tensor]) -> list[str]:
         for name, total in zip(named, torch.stack(list(named.values())).tolist(), strict=True)
     }
     odd = ((name, parameters[name]) for name, total in totals.items() if not math.isfinite(total))
+    if with_masks:
+        return [name for name, each in odd if not is_finite(each)]
     return [name for name, each in odd if has_nan(each) or not (is_finite(each) or is_finite(gradient_of(each)))]
 
 

@@ -6,11 +6,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradwatch.interrupts import tolerating
+from gradwatch.interrupts import pass_on
+from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.private import find
 from gradwatch.probes.tensors import storage_of
 
 T = TypeVar("T")
+
+# A gradient with less pull may be lost in rounding; a bias before a norm has such a one, and so has a converged model.
+LEAST_PULL = 1e-3
 
 dispatch_modes = find("_C._len_torch_dispatch_stack", lambda: 0)
 
@@ -22,10 +26,11 @@ def is_capturing(device: torch.device) -> bool:
         # The current device may be another rank's, on which the question would make a context.
         with module.device(device.index):
             return bool(module.is_current_stream_capturing())
-    # Older releases, and backends that capture nothing, cannot be asked.
-    with tolerating(AttributeError, RuntimeError, ValueError):
+    try:
         return torch.accelerator.current_stream(device).is_capturing()
-    return False
+    except (AttributeError, RuntimeError, ValueError) as error:  # older releases, and backends that capture nothing
+        pass_on(error)
+        return False
 
 
 def why_unreadable(devices: Iterable[torch.device]) -> str | None:
@@ -46,6 +51,8 @@ def may_read(*tensors: Tensor) -> bool:
 
 def checksum(tensor: Tensor | None) -> tuple[object, ...] | None:
     """Differs when the values have moved; None where they cannot be read."""
+    if tensor is not None and tensor.is_sparse and may_read(tensor):
+        tensor = tensor.detach()._values()
     if tensor is None or storage_of(tensor) is None or tensor.is_quantized or tensor.is_nested or not may_read(tensor):
         return None
     values = tensor.detach()
@@ -56,8 +63,15 @@ def checksum(tensor: Tensor | None) -> tuple[object, ...] | None:
     return repr(sample.cumsum(0).sum().item()), repr(sample.abs().sum().item()), repr(whole)
 
 
-def magnitude(tensor: Tensor) -> float:
-    """The mean absolute value of a sample. Ask only where `checksum` can read."""
+def pull(weight: Tensor) -> float:
+    """The size of its gradient over its own; 0 where that cannot be read."""
+    gradient = gradient_of(weight)
+    if gradient is None or gradient.is_sparse or not (checksum(gradient) and checksum(weight)):
+        return 0.0
+    return _magnitude(gradient) / max(_magnitude(weight), 1e-12)
+
+
+def _magnitude(tensor: Tensor) -> float:
     return float(spread(tensor.detach(), 4096).cpu().abs().double().mean())
 
 
@@ -77,6 +91,11 @@ def some_of(items: list[T], most: int = 16) -> list[T]:
 def is_zero(sums: object) -> bool:
     """Whether a checksum is that of a tensor of zeros."""
     return type(sums) is tuple and sums[1] == "0.0" and sums[2] in ("0.0", "None")
+
+
+def is_nan(sums: object) -> bool:
+    """Such a checksum stays the same whatever is written."""
+    return type(sums) is tuple and "nan" in sums
 
 
 def spread(tensor: Tensor, most: int) -> Tensor:

@@ -13,7 +13,6 @@ from typing import Any
 
 from gradwatch.records import StepRecord
 from gradwatch.report import summary
-from gradwatch.report.merge import merge_findings
 from gradwatch.report.recording import Recording
 
 _MOST_POINTS = 2048
@@ -26,7 +25,7 @@ def view(recordings: Sequence[Recording], live: bool) -> str:
     if recordings:
         statuses = [recording.status for recording in recordings]
         data.update(summary.as_data(recordings))
-        data["verdict"] = summary.tally([item.finding for item in merge_findings(statuses)])
+        data["headline"] = summary.headline(statuses)
         data["caveats"] = summary.caveats(statuses, whole_job=not live)
         for watch, recording in zip(data["watches"], recordings, strict=True):
             watch["columns"] = _columns(recording)

@@ -104,9 +104,12 @@ def saved_verdict(statuses: Sequence[Status]) -> str:
 
 def outcome(statuses: Sequence[Status], verdict: str) -> str:
     """`no findings; verdict: clean`."""
+    return f"{headline(statuses)}; verdict: {verdict}"
+
+
+def headline(statuses: Sequence[Status]) -> str:
     findings = [item.finding for item in merge_findings(statuses)]
-    seen = findings or any(status.steps for status in statuses)
-    return f"{tally(findings) if seen else 'nothing was checked'}; verdict: {verdict}"
+    return tally(findings) if findings or any(status.steps for status in statuses) else "nothing was checked"
 
 
 def tally(findings: Sequence[Finding]) -> str:

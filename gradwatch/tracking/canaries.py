@@ -28,7 +28,8 @@ class Canary:
     index: int
     identity: int
     is_distributed: bool
-    is_bad: bool = False
+    # 0 while it is finite, 1 for infinity, 2 for NaN.
+    state: int = 0
 
 
 @dataclass
@@ -76,8 +77,9 @@ class Canaries:
         if values.dim() != 1 or values.numel() > _MOST_ELEMENTS:
             values = values.as_strided((min(values.numel(), _MOST_ELEMENTS),), (1,))
         if values.is_cpu:
-            was_bad, canary.is_bad = canary.is_bad, not math.isfinite(values.sum(dtype=torch.float32).item())
-            return canary.is_bad and not was_bad
+            total = values.sum(dtype=torch.float32).item()
+            before, canary.state = canary.state, math.isinf(total) + 2 * math.isnan(total)
+            return canary.state > before
         sums = self._sums.get(values.device)
         # A kernel that was captured would be replayed after the list has been freed.
         if sums and len(sums.steps) < _SLOTS and not is_capturing(values.device):

@@ -77,12 +77,6 @@ class Graphs:
             self._next_waiting_batch = step.batches + step.batches // 4
             self.on_waiting_batch(step, nodes)
 
-    def mark_roots(self, step: Step, roots: Sequence[Any]) -> list[Node]:
-        nodes, step.mark = graph.root_nodes(roots), step.mark or self.marks.new(self.round)
-        for node in nodes if step.mark.weight else ():
-            node.metadata.setdefault(self.marks.key, step.mark)
-        return nodes
-
     def walk(self, step: Step, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
         """With `parameters`, whose memory is left out, it also sizes what the graph has saved."""
         walk = graph.walk(roots)

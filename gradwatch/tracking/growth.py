@@ -11,6 +11,7 @@ WARNING_BYTES = 100 * 2**20
 INFO_BYTES = 16 * 2**20
 _LEAST_BYTES = 2**21
 _RISES = 2
+_STEADY_RISES = 4
 _WOBBLE = 0.02
 _MOST_GONE = 64
 
@@ -81,6 +82,10 @@ class Growth:
     @property
     def keeps_growing(self) -> bool:
         return self._rises >= _RISES and self.grown >= _LEAST_BYTES
+
+    @property
+    def is_large_and_steady(self) -> bool:
+        return self._rises >= _STEADY_RISES and self.grown >= WARNING_BYTES
 
     @property
     def has_filled(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.probes import gradients
 from gradwatch.probes.models import ModelView
-from gradwatch.probes.values import checksum, some_of
+from gradwatch.probes.values import checksum, is_nan, some_of
 
 # Where an optimizer is known, a step may have this many backwards, or twice as many as any before, and be left alone.
 PATIENCE = 16
@@ -31,11 +31,12 @@ class HandUpdates:
         # The line of the last backward that an update followed.
         self.training_line: object = None
         self.is_stepping = False
+        # Since the last update: the backwards, and how often their gradients were thrown away.
+        self.backwards = 0
         self.dropped = 0
         # From a backward until an update has been seen, or the next backward begins.
         self.is_waiting = False
         self.views: list[ModelView] = []
-        self._backwards = 0
         self._counts_as_training = self._repeats_a_step = False
         self._stamps: gradients.Stamps = {}
         self._versions: list[int] = []
@@ -46,36 +47,35 @@ class HandUpdates:
     def optimizer_stepped(self) -> None:
         self.patience = min(max(self.patience, PATIENCE, 2 * self.waited), _MOST_PATIENCE)
         self.is_stepping = self.is_waiting = False
-        self.views, self._weights, self.dropped, self._backwards = [], None, 0, 0
+        self.views, self._weights, self.dropped, self.backwards = [], None, 0, 0
 
     def after_backward(self, confirm: bool, is_training: bool, line: object) -> None:
         tensors = self.tensors()
         self._stamps, self._versions = gradients.stamps(tensors), gradients.versions(tensors)
-        self._backwards += 1
+        self.backwards += 1
         self.is_waiting, self._counts_as_training = True, is_training
         # An update that has lost the parameters does not clear their gradients either.
         self._repeats_a_step = self.is_stepping and line == self.training_line
-        if self._weights is None and (
-            confirm or not self.is_stepping or self._backwards > 2 * self._backwards_per_step
-        ):
+        if self._weights is None and (confirm or not self.is_stepping or self.backwards > 2 * self._backwards_per_step):
             trained = [each for each in tensors if id(each) in self._stamps] or tensors
-            self._weights = {id(each): checksum(each) for each in (*some_of(trained, _COMPARED), *trained[-2:])}
+            read = {id(each): checksum(each) for each in (*some_of(trained, _COMPARED), *trained[-2:])}
+            self._weights = {key: sums for key, sums in read.items() if not is_nan(sums)}
 
     def has_updated(self, last_look: bool) -> bool:
         """Since the last backward. `last_look`: the next one is about to begin."""
         tensors = self.tensors()
         written, cleared = gradients.versions(tensors) != self._versions, gradients.stamps(tensors) != self._stamps
         if self._weights is not None and any(self._weights.values()):
-            is_due = written or self._backwards <= _BACKWARDS_READ or not self._backwards % _BACKWARDS_READ
+            is_due = written or self.backwards <= _BACKWARDS_READ or not self.backwards % _BACKWARDS_READ
             if updated := is_due and self._have_moved(tensors):
                 self._sign = "written" if written else "cleared" if cleared else "none"
-                self._backwards_per_step = self._backwards
+                self._backwards_per_step = self.backwards
         elif self._sign == "written" or not self.is_stepping:
             updated = written
         else:
-            updated = cleared or (self._sign == "none" and self._backwards >= self._backwards_per_step)
+            updated = cleared or (self._sign == "none" and self.backwards >= self._backwards_per_step)
         if updated:
-            self.is_stepping, self.is_waiting, self.dropped, self._backwards, self._weights = True, False, 0, 0, None
+            self.is_stepping, self.is_waiting, self.dropped, self.backwards, self._weights = True, False, 0, 0, None
         elif last_look:
             self.is_waiting = False
             self.dropped += self._counts_as_training and (cleared or self._repeats_a_step)

@@ -7,14 +7,12 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from gradwatch.probes.tensors import read_grad, version_of
-from gradwatch.probes.values import checksum, magnitude
+from gradwatch.probes.tensors import version_of
+from gradwatch.probes.values import LEAST_PULL, checksum, pull
 
 _LOOKS = 3
 # A generator may wait this long for its turn.
 _STEPS = 32
-# A gradient that is smaller than this, beside its weight, may be lost in rounding; a bias before a norm has such a one.
-_LEAST_PULL = 1e-3
 
 
 @dataclass
@@ -23,7 +21,6 @@ class _Sighting:
     state: object
     since: int
     step: int
-    # The size of its gradient over that of its weight.
     pull: float
     looks: int = 1
     moves: bool = False
@@ -44,17 +41,16 @@ class Unmoved:
                 continue
             if tensor.dtype not in (torch.float32, torch.float64) or not (sums := checksum(tensor)):
                 continue
-            gradient, state = read_grad(tensor), (sums, version_of(tensor))
-            pull = magnitude(gradient) / max(magnitude(tensor), 1e-12) if checksum(gradient) else 0.0
+            state, now = (sums, version_of(tensor)), pull(tensor)
             if seen and not seen.moves:
                 seen.step, seen.looks, seen.moves = step, seen.looks + 1, state != seen.state
-                seen.pull = pull if seen.moves else min(seen.pull, pull)
+                seen.pull = now if seen.moves else min(seen.pull, now)
             else:
-                known[name] = _Sighting(id(tensor), state, step, step, pull)
+                known[name] = _Sighting(id(tensor), state, step, step, now)
         return any(name in known and known[name].looks < _LOOKS and not known[name].moves for name in fed)
 
     def convicted(self) -> list[str]:
         moving = [each.pull for each in self._sightings.values() if each.moves]
-        least = max(_LEAST_PULL, median(moving) / 100 if moving else 0)
+        least = max(LEAST_PULL, median(moving) / 100 if moving else 0)
         still = ((name, each) for name, each in self._sightings.items() if not each.moves and each.looks >= _LOOKS)
         return [name for name, each in still if each.step - each.since >= _STEPS and each.pull >= least]

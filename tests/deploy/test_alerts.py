@@ -81,6 +81,13 @@ LEAK_WORDS = {
     "tensor_leak": "piles up tensors",
     "host_leak": "piles up host memory",
     "hook_leak": "piles up hooks",
+    "model_leak": "keeps finished models",
+}
+HEALTH_WORDS = {
+    "disconnected_parameter": "gets no gradient",
+    "gradient_buildup": "has a gradient that is never cleared",
+    "nonfinite_gradient": "has become NaN or infinite",
+    "stalled_update": "is not being updated",
 }
 
 
@@ -98,6 +105,13 @@ def test_leak(check, kind):
 def test_desync(check, kind):
     text = f"`conv1.weight` (train.py:41) is out of step with training [{kind}]"
     alert = about("GradwatchDesync", kind, text, "critical", "conv1.weight")
+    check(running() + found(kind, "critical", subject="conv1.weight"), {1: None, 2: alert})
+
+
+@pytest.mark.parametrize("kind", kinds("health"))
+def test_not_learning(check, kind):
+    text = f"`conv1.weight` (train.py:41) {HEALTH_WORDS[kind]} [{kind}]"
+    alert = about("GradwatchNotLearning", kind, text, "critical", "conv1.weight")
     check(running() + found(kind, "critical", subject="conv1.weight"), {1: None, 2: alert})
 
 
@@ -247,7 +261,7 @@ def test_an_older_torch_is_not_blind(check):
 def test_the_rules_cover_each_kind_and_name_only_exported_metrics():
     rules = FILE.read_text()
     alerting = {kind for kinds in re.findall(r'kind=~?"(.*?)"', rules) for kind in kinds.split("|")}
-    assert alerting == set(kinds("leak", "desync", "memory"))
+    assert alerting == set(kinds("leak", "desync", "health", "memory"))
     assert set(re.findall(r"gradwatch_(\w+)", rules)) <= set(HELP)
 
 

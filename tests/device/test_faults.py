@@ -146,3 +146,13 @@ def test_values_are_compared_without_float64(device):
     with device.switched("no_float64"), gradwatch.attach(loop.model, loop.opt) as watch:
         replaced_parameter(loop, faulty=True)
     assert found(watch, "stale_parameter")
+
+
+def test_nan_between_samples_is_given_its_step(device, faulty):
+    loop = Loop(device.name)
+    with gradwatch.attach(loop.model, loop.opt, sample_every=64) as watch:
+        loop.run(40)
+        loop.batch[0, 0] = torch.nan if faulty else 0
+        loop.run(30)
+        found = [(each.kind, "in step 41" in each.message) for each in alarms(watch)]
+    assert found == [("nonfinite_gradient", True)] * faulty

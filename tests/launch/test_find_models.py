@@ -63,9 +63,9 @@ def test_losses_frozen_teachers_and_copies_under_no_grad_are_left_alone(adopted)
 def test_a_model_that_is_unfrozen_later_is_found(adopted):
     model = nn.Linear(1, 1).requires_grad_(False)
     adopted.see(model)
+    assert adopted == []
     model.requires_grad_(True)
-    for _ in range(PATIENCE):
-        adopted.see(model)
+    adopted.see(model)
     assert adopted == [model]
 
 

@@ -51,6 +51,8 @@ def test_odd_tensors_in_the_model_and_in_variables(kind):
     total = 0
     for _ in range(40):
         loss = loss_of(model)
+        model.body.zero_grad()
+        model.head.zero_grad()
         loss.backward()
         opt.param_groups[0]["params"][-1:] = []
         opt.step()

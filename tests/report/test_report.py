@@ -170,16 +170,16 @@ def test_report_works_without_torch(tmp_path):
 
 def test_the_closing_summary_says_whose_findings_it_lists():
     healthy, leaking = Run(20, world_size=2).status(), Run(30, [LEAK], rank=1, world_size=2).status()
-    assert in_brief([healthy]) == "gradwatch, rank 0: 20 steps watched, no findings"
-    assert in_brief([healthy, leaking]).splitlines() == [
-        "gradwatch: 30 steps watched in the longest of 2 watches, 1 critical finding open",
+    assert in_brief([healthy], "clean") == "gradwatch, rank 0: 20 steps watched, no findings; verdict: clean"
+    assert in_brief([healthy, leaking], "findings").splitlines() == [
+        "gradwatch: 30 steps watched in the longest of 2 watches, 1 critical finding open; verdict: findings",
         "  critical[graph_leak] total at train.py:31, step 12, on rank 1",
     ]
 
 
 def test_a_notebook_shows_findings_as_text():
     finding = dataclasses.replace(LEAK, source="<script>alert(1)</script>", subject="<img>", resolved_step=13)
-    html = notebook.render(Run(20, [finding, NOTICE], model="<b>Net").status(), "http://127.0.0.1:1")
+    html = notebook.render(Run(20, [finding, NOTICE], model="<b>Net").status(), "http://127.0.0.1:1", "findings")
     assert html.index("`replay` grows") < html.index("&lt;script&gt;alert(1)")
     assert not any(markup in html for markup in ("<script>", "<img>", "<b>Net"))
     assert 'href="http://127.0.0.1:1"' in html

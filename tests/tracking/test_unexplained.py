@@ -7,7 +7,7 @@ import pytest
 from tests.memory_kit import run_script
 
 LOOP = """
-import atexit, ctypes, json, mmap, queue, threading, torch, gradwatch
+import atexit, ctypes, io, json, mmap, queue, threading, torch, gradwatch
 from tests.memory_kit import Loop
 MIB = 2**20
 libc = ctypes.CDLL(None)
@@ -35,6 +35,15 @@ def register():
     return ctypes.c_size_t(id(saved))
 address = register()
 """
+CYCLES = """
+import gc
+gc.disable()
+def gather():
+    block = torch.ones(MIB // 4)
+    def visit(depth):
+        return visit(depth - 1) if depth else block
+    visit(1)
+"""
 CASES = {
     "c": ("", "ctypes.memset(libc.malloc(MIB), 1, MIB)", "host_leak", "not searched: what C and C++ code keep"),
     "thread": (WRITER, "inbox.put(torch.ones(MIB // 4))", "tensor_leak", "`written`"),
@@ -44,6 +53,13 @@ CASES = {
         "tensor_leak",
         "atexit.register",
     ),
+    "one buffer": (
+        "staging = io.BytesIO(); text = io.TextIOWrapper(staging)",
+        "print('x' * MIB, file=text)",
+        "host_leak",
+        "`staging`",
+    ),
+    "cycles": (CYCLES, "gather()", "tensor_leak", "collector is switched off"),
     "sum of holders": (
         "a, b, c = [], [], []",
         "a.append(torch.ones(60_000)), b.append(torch.ones(60_000)), c.append(torch.ones(60_000))",

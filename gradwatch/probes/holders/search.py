@@ -5,7 +5,9 @@ A search holds live objects: use it inside one hook, and let it go.
 
 from __future__ import annotations
 
+import array
 import gc
+import io
 import re
 import sys
 import threading
@@ -28,7 +30,7 @@ from gradwatch.probes.tensors import is_exactly, node_of, read_grad, storage_of
 from gradwatch.probes.variables import variables
 
 _SCALARS = frozenset(map(id, (type(None), bool, int, float, complex, types.CodeType, types.BuiltinFunctionType)))
-_STRINGS = frozenset(map(id, (str, bytes, bytearray)))
+_STRINGS = frozenset(map(id, (str, bytes, bytearray, array.array, io.BytesIO)))
 _PLAIN_KEYS = frozenset(map(id, (str, int)))
 _MAY_BE_EMPTY = frozenset(map(id, (dict, list, tuple, set, OrderedDict)))
 # Larger containers are sampled.

@@ -38,8 +38,8 @@ function showFindings() {
   const open = view.findings.filter((finding) => finding.resolved_step == null);
   const resolved = view.findings.filter((finding) => finding.resolved_step != null);
   byId("findings").replaceChildren(...open.map(findingCard));
-  if (!open.length && view.watches.length) {
-    byId("findings").append(element("div", "card healthy", "No leak or desync is open in what gradwatch could see."));
+  if (!open.length && view.watches.length && !["failed", "unwatched"].includes(view.verdict)) {
+    byId("findings").append(element("div", "card healthy", "No finding is open in what gradwatch could see."));
   }
   byId("resolved").hidden = !resolved.length;
   byId("resolved").firstChild.textContent = `${whole(resolved.length)} resolved`;
@@ -106,7 +106,7 @@ function showState(tone, label) {
 }
 
 function show() {
-  const verdict = view.verdict ?? "no model is being watched";
+  const verdict = view.headline ?? "no model is being watched";
   document.title = `${verdict} · gradwatch`;
   byId("run").textContent = view.run ?? "";
   byId("verdict").textContent = verdict[0].toUpperCase() + verdict.slice(1);
@@ -115,7 +115,7 @@ function show() {
   if (states.includes("failed")) showState("failed", "failed");
   else if (!states.includes("running")) showState("finished", "finished");
   else showState(...(view.live ? ["running", "live"] : ["lost", "still running or killed"]));
-  whenChanged("findings", [view.findings, view.watches.length], showFindings);
+  whenChanged("findings", [view.findings, view.watches.length, view.verdict], showFindings);
   whenChanged("changes", [view.shape_changes, view.watches.length], showChanges);
   showChoice();
   showWatch();

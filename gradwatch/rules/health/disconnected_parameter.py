@@ -12,11 +12,13 @@ from gradwatch.probes import frames, graph, layers
 from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.holders import source
 from gradwatch.probes.marks import output_nodes
+from gradwatch.probes.tensors import tensors_in
 from gradwatch.probes.values import checksum, is_zero, may_read, some_of
 from gradwatch.records import Finding, Kind, Severity, Site
 from gradwatch.rules.base import Failure, Rule, Step, Update
 from gradwatch.tracking import copies
 from gradwatch.tracking.back_off import BackOff
+from gradwatch.tracking.optimizers import FEW_OPTIMIZERS
 from gradwatch.wording import agree, names
 
 KIND = Kind(
@@ -26,8 +28,9 @@ KIND = Kind(
     meaning=(
         "For 32 steps a layer ran in training mode with gradients on, and its graph never reached the loss: it went "
         "through NumPy, `.item()`, `.detach()` or a reentrant checkpoint with no input that needs a gradient. It is "
-        "critical if no parameter gets a gradient. An unused branch of a network that does learn, such as a pooler, "
-        "is info, and so is a copy of a model that trains."
+        "critical if no parameter gets a gradient, and then `no_grad`, a frozen model and a missing `backward()` count "
+        "too. An unused branch of a network that does learn, such as a pooler, is info, and so is a copy of a model "
+        "that trains."
     ),
     harm="Those layers keep their first weights. The loss may still fall, through the layers after them.",
     before="features = torch.from_numpy(standardise(encoder(x).detach().numpy()))",
@@ -38,12 +41,34 @@ KIND = Kind(
     ),
 )
 
-Cut = Literal["tower", "checkpoint", "branch"]
+Cut = Literal["tower", "checkpoint", "branch", "no_backward", "frozen", "unseen"]
+
+_ADVICE: dict[Cut, tuple[str, str]] = {
+    "tower": (
+        "the layers run with gradients on, but their graph is cut before the loss",
+        "keep the way to the loss differentiable: no .numpy(), .item(), .detach(), torch.tensor(...) or argmax on it, "
+        "and rsample() for sample()",
+    ),
+    "checkpoint": (
+        "the layers run in a reentrant checkpoint, which builds no graph when none of its inputs needs a gradient",
+        "pass use_reentrant=False to checkpoint(), or call requires_grad_() on its input",
+    ),
+    "branch": ("the layers run, but the loss does not use their output", "use that output in the loss"),
+    "no_backward": ("the layers run with gradients on, but no backward does", "call loss.backward() before step()"),
+    "frozen": (
+        "every one of its parameters is frozen, and nothing else learns",
+        "call requires_grad_(True) on the layers that should train; setting it on the loss only hides torch's error",
+    ),
+    "unseen": (
+        "no backward leads to the model, and nothing else learns",
+        "run the forward outside no_grad, compute the loss from its output, and call backward() on that loss",
+    ),
+}
 
 _STEPS = 32
 _STEPS_TO_RUN = 4
 _MOST_NODES = 256
-_CUTS = frozenset({"numpy", "item", "tolist", "detach", "data"})
+_CUTS = frozenset({"numpy", "item", "tolist", "detach", "data", "argmax", "argmin", "sample", "round", "long"})
 
 
 @dataclass
@@ -58,7 +83,18 @@ class _Suspect:
     ran_at: int = 0
     cut: Cut | None = None
     position: frames.Position | None = None
+    # The line of the last backward before its optimizer stepped.
+    backward: frames.Position | None = None
     weights: object = None
+
+
+@dataclass
+class _Barren:
+    """Steps in which no optimizer has had a gradient."""
+
+    weights: tuple[object, ...]
+    steps: int = 0
+    last_step: int = 0
 
 
 class DisconnectedParameter(Rule):
@@ -73,7 +109,7 @@ class DisconnectedParameter(Rule):
         self._convicted: dict[int, _Suspect] = {}
         self._met: set[int] = set()
         self._pause = BackOff()
-        self._findings: dict[str, Finding] = {}
+        self._barren: _Barren | None = None
         self._generation = 0
         self._connected_at = 0
 
@@ -103,12 +139,15 @@ class DisconnectedParameter(Rule):
                 self._suspects.pop(key, None)
             elif suspect := self._suspects.get(key):
                 suspect.steps, suspect.last_step = suspect.steps + (suspect.last_step != number), number
+                suspect.backward = step.backward_position if step.backwards else suspect.backward
             elif key not in self._convicted and (key not in self._met or self._pause.is_due(number)):
                 self._met.add(key)
                 if not self.ignores(name):
                     self._suspects[key] = _Suspect(name, update.tracked.title, number, last_step=number)
         if self._suspects:
             self.run.sampler.insist()
+        if len(step.stepped) < FEW_OPTIMIZERS:
+            self._look_for_any_gradient(step, update, number)
 
     def step_closed(self, step: Step) -> None:
         layers.release(self)
@@ -164,31 +203,63 @@ class DisconnectedParameter(Rule):
             severity: Severity = "critical" if nothing_learns else "warning"
             if cut == "branch" or copies.are_copies(self.run.models, group):
                 severity = "info"
-            suspects = list(group.values())
-            findings[cut] = _finding(severity, cut, suspects, self._site(cut, suspects[-1].position))
+            *_, last = suspects = list(group.values())
+            cause = "no_backward" if nothing_learns and not last.backward else cut
+            site = _cutting_line(cause, last, self.run.search.files())
+            findings[cut] = _finding(severity, cause, [each.name for each in suspects], last.optimizer, site)
         self.report(findings)
 
-    def _site(self, cut: Cut, called_at: frames.Position | None) -> Site | None:
-        """The nearest line after the layer's call that takes a tensor out of its graph."""
-        words = {"checkpoint", "use_reentrant"} if cut == "checkpoint" else _CUTS
-        file, function, line = (
-            (called_at[0].co_filename, called_at[0].co_name, called_at[1]) if called_at else ("", "", 0)
-        )
-        files = [file] if frames.origin(file) == "user" and file else []
-        cutting = [
-            each
-            for each in source.statements(list(dict.fromkeys([*files, *self.run.search.files()])), list(words))
-            if cut != "branch" and not words.isdisjoint(each.uses) and (each.effect != "calls" or cut == "checkpoint")
-        ]
-        nearby = [each for each in cutting if (each.file, each.function) == (file, function) and each.line >= line]
-        rebuilt = [
-            each for each in cutting if not each.uses.isdisjoint(("tensor", "Tensor", "from_numpy", "as_tensor"))
-        ]
-        best = next(
-            iter(cutting if cut == "checkpoint" else [*filter(rebuilt.__contains__, nearby), *nearby][:1]), None
-        )
-        best = next(iter(rebuilt), best) if best is None or "item" in best.uses else best
-        return best.site() if best else frames.site_at(called_at)
+    def _look_for_any_gradient(self, step: Step, update: Update, number: int) -> None:
+        """Frozen layers and `no_grad` are a choice only while something else learns."""
+        optimizers, tensors = self.run.optimizers, tensors_in(update.optimizer)
+        learns = self._connected_at == number or any(gradient_of(each) is not None for each in tensors)
+        if learns or not update.parameters or not all(tracked.owned for tracked, _ in optimizers.live()):
+            self._barren = None
+            self.report({}, "all")
+        elif not self._barren or self._barren.steps < _STEPS:
+            witnesses = some_of(self.run.models.tensors(), 4)
+            barren = self._barren = self._barren or _Barren(tuple(map(checksum, witnesses)))
+            barren.steps, barren.last_step = barren.steps + (barren.last_step != number), number
+            self.run.sampler.insist()
+            is_due = barren.steps == _STEPS and not (self._suspects or self._convicted)
+            if is_due and all(barren.weights) and barren.weights == tuple(map(checksum, witnesses)):
+                frozen = not any(each.requires_grad for each in update.parameters.values())
+                wanted = [name for name in update.parameters if not self.ignores(name)]
+                site = frames.site_at(update.tracked.position)
+                found = wanted and _finding(
+                    "critical", "frozen" if frozen else "unseen", wanted, update.tracked.title, site
+                )
+                self.report({"all": found} if found else {}, "all")
+
+
+def _cutting_line(cut: Cut, suspect: _Suspect, files: Sequence[str]) -> Site | None:
+    """The likeliest line, between the layer's call and the backward, to take a tensor out of its graph."""
+    places = [(at[0].co_filename, at[0].co_name, at[1]) for at in (suspect.position, suspect.backward) if at]
+    own = list(dict.fromkeys(file for file, *_ in places if frames.origin(file) == "user"))
+    if cut == "checkpoint":
+        calls = source.statements(list(dict.fromkeys([*own, *files])), ["checkpoint"])
+        best = next((each for each in calls if not each.uses.isdisjoint(("checkpoint", "use_reentrant"))), None)
+        return best.site() if best else frames.site_at(suspect.position)
+    if cut != "tower" or not suspect.position:
+        return frames.site_at(suspect.position)
+    called, backward = places[0], places[-1] if suspect.backward else None
+    statements = list(source.statements(own, list(_CUTS)))
+    outputs = {word for each in statements if (each.file, each.function, each.line) == called for word in each.target}
+
+    def rate(each: source.Statement) -> tuple[bool, bool, bool, int]:
+        place = each.file, each.function, each.line
+        follows = place[:2] == called[:2] and place >= called
+        precedes = backward is not None and place[:2] == backward[:2] and place <= backward
+        between = (follows and precedes) if backward and backward[:2] == called[:2] else (follows or precedes)
+        return between or _rebuilds(each), _rebuilds(each), not each.uses.isdisjoint(outputs), each.line
+
+    cutting = (each for each in statements if not _CUTS.isdisjoint(each.uses) and each.effect != "adds")
+    best = max(cutting, key=rate, default=None)
+    return best.site() if best and rate(best)[0] else frames.site_at(suspect.position)
+
+
+def _rebuilds(statement: source.Statement) -> bool:
+    return not statement.uses.isdisjoint(("tensor", "Tensor", "from_numpy", "as_tensor", "Variable"))
 
 
 def _observe(reference: weakref.ref[DisconnectedParameter], step: Step, *layer: Any) -> None:
@@ -215,20 +286,9 @@ def _stand_still(suspects: Mapping[int, _Suspect], parameters: Mapping[int, Tens
     return True
 
 
-def _finding(severity: Severity, cut: Cut, suspects: Sequence[_Suspect], site: Site | None) -> Finding:
-    parameters = [suspect.name for suspect in suspects]
-    them = agree(parameters, "it", "them")
-    message = f"no gradient reaches {names(parameters)}, though {suspects[0].optimizer} holds {them}"
-    why, fix = {
-        "tower": (
-            "the layers run with gradients on, but their graph is cut before the loss",
-            "keep the way to the loss in torch operations: no .numpy(), .item(), .detach() or torch.tensor(...) on it",
-        ),
-        "checkpoint": (
-            "the layers run in a reentrant checkpoint, which builds no graph when none of its inputs needs a gradient",
-            "pass use_reentrant=False to checkpoint(), or call requires_grad_() on its input",
-        ),
-        "branch": ("the layers run, but the loss does not use their output", "use that output in the loss"),
-    }[cut]
-    fix += f"; if {agree(parameters, 'it', 'they')} should stay fixed, call requires_grad_(False)"
+def _finding(severity: Severity, cut: Cut, parameters: Sequence[str], optimizer: str, site: Site | None) -> Finding:
+    message = f"no gradient reaches {names(parameters)}, though {optimizer} holds {agree(parameters, 'it', 'them')}"
+    why, fix = _ADVICE[cut]
+    if severity != "critical":
+        fix += f"; if {agree(parameters, 'it', 'they')} should stay fixed, call requires_grad_(False)"
     return KIND.finding(severity, parameters[0], message, fix=fix, site=site, notes=[why])

@@ -16,8 +16,8 @@ KIND = Kind(
     family="health",
     summary="Gradients are never cleared",
     meaning=(
-        "For 16 updates in a row, backward added to the gradient that the last update had already applied. Often "
-        "`zero_grad` lacks its parentheses, or is called on another optimizer."
+        "Backward added to a gradient that the last update had already applied, 16 times more often than not. Often "
+        "`zero_grad` lacks its parentheses, stands outside the loop, or is called on another optimizer."
     ),
     harm="Each update applies the sum of all gradients so far. Training wanders or diverges, and clipping hides it.",
     before="loss.backward()\noptimizer.step()",
@@ -35,10 +35,11 @@ _IDLE_STEPS = 32
 @dataclass
 class _Streak:
     step: int
-    # By id, the updates in a row that have found the gradient carried over.
+    # By id, the updates that have found the gradient carried over, less those that have found it cleared.
     updates: dict[int, int] = field(default_factory=dict)
     # Those whose values are compared, each with a checksum of its weights.
     witnesses: dict[int, object] = field(default_factory=dict)
+    was_cleared: bool = False
 
 
 class GradientBuildup(Rule):
@@ -64,40 +65,44 @@ class GradientBuildup(Rule):
         log, owner = step.gradients, applied.tracked
         fed = {id(each): name for name, each in applied.parameters.items() if id(each) in log.fed}
         carried = {key: name for key, name in fed.items() if key not in log.cleared and not self.ignores(name)}
-        if not carried:
-            if fed:
-                self._acquit(step, owner)
-        elif owner in self._streaks or (len(self._streaks) < FEW_OPTIMIZERS and self._is_due(step, owner)):
-            self._extend(step, applied, carried)
+        if fed and not carried and owner in self._findings and owner not in self._streaks:
+            # They may be cleared only now and then, so it takes a few such updates.
+            self._streaks[owner] = _Streak(step.number, dict.fromkeys(fed, _UPDATES_BEFORE_VALUES))
+        if owner in self._streaks or (carried and len(self._streaks) < FEW_OPTIMIZERS and self._is_due(step, owner)):
+            self._extend(step, applied, fed, carried)
 
     def _is_due(self, step: Step, owner: TrackedOptimizer | None) -> bool:
         return owner not in self._pauses or self._pauses[owner].is_due(step.number)
 
-    def _extend(self, step: Step, applied: Applied, carried: dict[int, str]) -> None:
+    def _extend(self, step: Step, applied: Applied, fed: dict[int, str], carried: dict[int, str]) -> None:
+        if not fed:
+            return
         owner, log = applied.tracked, step.gradients
         streak = self._streaks.setdefault(owner, _Streak(step.number))
         # What this step has not fed, such as an idle expert, keeps its count.
-        kept = {key: count for key, count in streak.updates.items() if key not in log.fed and key not in log.cleared}
-        streak.step, streak.updates = step.number, kept | {key: streak.updates.get(key, 0) + 1 for key in carried}
+        counts = streak.updates | {key: streak.updates.get(key, 0) + (1 if key in carried else -1) for key in fed}
+        streak.step, streak.updates = step.number, {key: count for key, count in counts.items() if count > 0}
+        streak.was_cleared |= not carried
         self.run.sampler.insist()
-        tensors = {key: applied.parameters[name] for key, name in carried.items()}
-        if not streak.witnesses:
+        tensors = {key: applied.parameters[name] for key, name in fed.items()}
+        counted = [streak.updates.get(key, 0) for key in streak.witnesses or fed]
+        if not any(counted):
+            if not streak.witnesses or may_read(*tensors.values()):
+                self._acquit(step, owner)
+            else:
+                self._end(step, owner)
+        elif not streak.witnesses:
             if long := [key for key in carried if streak.updates[key] >= _UPDATES_BEFORE_VALUES]:
                 chosen = some_of([key for key in long if checksum(gradient_of(tensors[key]))], _COMPARED)
                 streak.witnesses = {key: checksum(tensors[key]) for key in chosen}
                 log.compared.update(chosen)
                 if not chosen:
                     self._end(step, owner)
-        elif not (left := [key for key in streak.witnesses if streak.updates.get(key, 0) >= _UPDATES_BEFORE_VALUES]):
-            if may_read(*tensors.values()):
-                self._acquit(step, owner)
-            else:
-                self._end(step, owner)
-        elif max(streak.updates[key] for key in left) >= _UPDATES:
+        elif max(counted) >= _UPDATES:
             # By hand, a gradient that builds up may belong to something that is not being trained.
-            if owner or any(key in tensors and checksum(tensors[key]) != streak.witnesses[key] for key in left):
+            if owner or any(key in tensors and checksum(tensors[key]) != was for key, was in streak.witnesses.items()):
                 built_up = [name for key, name in carried.items() if streak.updates[key] >= _UPDATES // 2]
-                self._findings[owner] = self._findings.get(owner) or _finding(built_up, applied)
+                self._findings[owner] = self._findings.get(owner) or _finding(built_up, applied, streak.was_cleared)
                 self._publish()
             self._end(step, owner)
 
@@ -115,10 +120,11 @@ class GradientBuildup(Rule):
         self.report({str(each.number if each else 0): found for each, found in self._findings.items()})
 
 
-def _finding(parameters: Sequence[str], applied: Applied) -> Finding:
+def _finding(parameters: Sequence[str], applied: Applied, was_cleared: bool) -> Finding:
     who = f"step of {applied.tracked.title}" if applied.tracked else "update"
-    message = f"the gradients of {names(parameters)} are never cleared, so each {who} applies the sum of all so far"
+    when, since = ("cleared only now and then", "since then") if was_cleared else ("never cleared", "so far")
+    message = f"the gradients of {names(parameters)} are {when}, so each {who} applies the sum of all {since}"
     fix = "set each .grad to None after the update, or call model.zero_grad()"
     if applied.tracked:
-        fix = f"call zero_grad() on {applied.tracked.title} before the backward that it steps on"
+        fix = f"call zero_grad() on {applied.tracked.title} before each backward that it steps on"
     return KIND.finding("critical", parameters[0], message, fix=fix, site=applied.site)

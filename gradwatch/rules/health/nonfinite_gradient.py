@@ -9,6 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from gradwatch.probes import frames, nonfinite
+from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.holders import source
 from gradwatch.probes.nonfinite import Origin
 from gradwatch.probes.private import find
@@ -38,6 +39,7 @@ _TRACED_STEPS = 16
 _TRACED_NODES = 6000
 _TRACED_BYTES = 2**30
 _TIME_SHARE = 0.0005
+_STEPS_TO_NAN = 3
 _EPSILON = "add a small epsilon under the root, such as (x + 1e-12).sqrt(): its gradient at 0 is infinite"
 _FIXES = {
     "sqrt|pow|norm|std|dist": _EPSILON,
@@ -47,6 +49,8 @@ _FIXES = {
     "acos|asin|atanh": "clamp the argument to just inside (-1, 1)",
     "exp": "clamp the argument, or use logsumexp or softplus",
 }
+_OVERFLOW = "lower the learning rate; in float16 Adam's eps rounds to 0, so keep the weights in float32 under autocast"
+_OPERANDS = "keep its operands finite, also where torch.where() or a mask discards the result: 0 times infinity is NaN"
 _SEARCH = (
     "go back to a checkpoint, and run up to that step under torch.autograd.detect_anomaly(), which names the "
     "operation; check that step's batch for NaN, and the learning rate"
@@ -65,6 +69,8 @@ class NonfiniteGradient(Rule):
         # The last step after which every weight was seen to be finite.
         self._clean_at = 0
         self._is_open = False
+        # An infinity that may be a mask: its step, and what to say if NaN follows.
+        self._overflow: tuple[int, Finding] | None = None
 
     def before_backward(self, step: Step, backward: Backward) -> None:
         self._release(step)
@@ -88,11 +94,16 @@ class NonfiniteGradient(Rule):
         number = step.number - (not step.open)
         if not self._is_open and (spoilt := self._spoilt(applied.parameters)):
             self._open(self._explain(number, spoilt, applied))
+        elif not self._is_open and (infinite := self._spoilt(applied.parameters, with_masks=True)):
+            self._overflow = number, self._explain(number, infinite, applied)
+            self.run.sampler.insist(_STEPS_TO_NAN)
 
     def step_closed(self, step: Step) -> None:
         self._release(step)
         if step.sampled:
-            self._look(step, step.number, self._is_open or self._sampler.due(step.number))
+            if self._overflow and step.number > self._overflow[0] + _STEPS_TO_NAN:
+                self._overflow = None
+            self._look(step, step.number, self._is_open or bool(self._overflow) or self._sampler.due(step.number))
 
     def closed(self, step: Step, error: BaseException | None) -> None:
         self._release(step)
@@ -109,14 +120,16 @@ class NonfiniteGradient(Rule):
             self.report({})
         elif not self._is_open:
             site = frames.site_at(step.backward_position)
-            self._open(_found_late(spoilt, first_bad, self._clean_at, number, site))
+            self._open(
+                self._overflow[1] if self._overflow else _found_late(spoilt, first_bad, self._clean_at, number, site)
+            )
         self._sampler.spent(time.perf_counter() - started, number, (started - self._started) / number)
 
-    def _spoilt(self, parameters: Mapping[str, Tensor]) -> list[str]:
+    def _spoilt(self, parameters: Mapping[str, Tensor], with_masks: bool = False) -> list[str]:
         """In the order of the forward."""
         order = self.run.canaries.order
-        spoilt = [name for name in nonfinite.spoilt(parameters) if not self.ignores(name)]
-        return sorted(spoilt, key=lambda name: order.get(id(parameters[name]), 0))
+        spoilt = [name for name in nonfinite.spoilt(parameters, with_masks) if not self.ignores(name)]
+        return sorted(spoilt, key=lambda name: (order.get(id(parameters[name]), 0), parameters[name].dim()))
 
     def _open(self, finding: Finding) -> None:
         self._is_open = True
@@ -137,6 +150,10 @@ class NonfiniteGradient(Rule):
             origin = self._origin[1]
             beneath = next((by_id[key] for key in origin.leaves if key in by_id), None)
             return self._from_origin(message, origin, beneath or spoilt[-1], applied.site)
+        made = [gradient_of(parameters[name]) for name in spoilt]
+        if all(each is not None and nonfinite.is_finite(each) for each in made):
+            notes = ["their gradients were finite, so the update itself overflowed"]
+            return KIND.finding("critical", spoilt[-1], message, fix=_OVERFLOW, site=applied.site, notes=notes)
         last = order.get(id(parameters[spoilt[-1]]), 0)
         later = sorted(
             (order[id(each)], name) for name, each in applied.parameters.items() if order.get(id(each), 0) > last
@@ -161,7 +178,7 @@ class NonfiniteGradient(Rule):
             return KIND.finding("critical", parameter, message, fix=fix, site=site)
         where = "forward" if origin.phase == "forward" else "gradient"
         message += f"; it arose in the {where} of {origin.operation}, after `{layer}`"
-        fix = next((fix for words, fix in _FIXES.items() if re.search(words, operation)), "keep that operation finite")
+        fix = next((fix for words, fix in _FIXES.items() if re.search(words, operation)), _OPERANDS)
         lines = source.statements(self.run.search.files())
         line = next((each for each in lines if operation in {word.replace("_", "") for word in each.uses}), None)
         return KIND.finding("critical", parameter, message, fix=fix, site=line.site() if line else site)

@@ -1,5 +1,6 @@
 """Backwards go on, and updates do not."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 from gradwatch.probes import frames, gradients, graph, nonfinite
 from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.tensors import Node, is_tensor
-from gradwatch.probes.values import checksum, is_zero, may_read, some_of
+from gradwatch.probes.values import LEAST_PULL, checksum, is_zero, may_read, pull, some_of
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step, Update
 from gradwatch.tracking.back_off import BackOff
@@ -23,7 +24,7 @@ KIND = Kind(
     meaning=(
         "It is critical when the gradients are cleared between backward and step, 32 times in a row. It is a warning "
         "when 256 backwards in training mode pass with no update, because `step()` is never called or a GradScaler "
-        "skips it; and when every learning rate has been 0 for 100 steps."
+        "skips it; and when every learning rate has been 0 for 100 steps, or has decayed until no weight moves."
     ),
     harm="The job takes its full time, and the weights stay as they are.",
     before="loss.backward()\noptimizer.zero_grad()\noptimizer.step()",
@@ -37,6 +38,9 @@ KIND = Kind(
 _EMPTY_STEPS = 32
 _DROPPED = 256
 _IDLE_STEPS = 100
+_NO_RATE = 1e-10
+# Schedules end near 0 by design, so a rate that is not quite 0 must also have lasted this share of the run.
+_IDLE_SHARE = 0.1
 
 
 @dataclass
@@ -57,6 +61,9 @@ class _Empty:
     finding: Finding | None = None
     # Gradients that were zeroed, or only clipped, differ in their values alone.
     reads: BackOff = field(default_factory=BackOff)
+    # A loss can have a gradient of zeros. These parameters, by id, are read after each backward to rule that out.
+    witnesses: set[int] = field(default_factory=set)
+    had_values: bool = False
 
 
 class StalledUpdate(Rule):
@@ -70,7 +77,7 @@ class StalledUpdate(Rule):
 
     def gradients_dropped(self, step: Step, roots: Sequence[Node]) -> None:
         by_hand, run = step.by_hand, self.run
-        if by_hand.dropped < _DROPPED or self._unapplied:
+        if by_hand.backwards < _DROPPED or self._unapplied:
             return
         leaves = graph.walk(roots).leaves()
         for_inputs = any(id(leaf) not in run.models.parameter_ids for leaf in leaves)
@@ -79,13 +86,22 @@ class StalledUpdate(Rule):
         used = set(map(id, leaves))
         fed = {name: each for name, each in run.models.parameters().items() if id(each) in used}
         if fed := {name: each for name, each in fed.items() if not self.ignores(name)}:
+            witnesses = some_of(list(fed.values()))
+            overflows = not all(nonfinite.is_finite(gradient_of(each)) for each in witnesses)
+            if by_hand.is_stepping and not overflows and max(map(pull, witnesses)) < LEAST_PULL:
+                return
             run.search.find_optimizers(step.number)
             holder = next(reversed(run.optimizers.holding(used)), None)
-            overflows = not all(nonfinite.is_finite(gradient_of(each)) for each in some_of(list(fed.values())))
             site = frames.site_at(holder.position if holder and holder.position else step.backward_position)
             self._unapplied = step
             self.report({"unapplied": _unapplied(list(fed), holder, overflows, by_hand.is_stepping, site)}, "unapplied")
             self.wake()
+
+    def after_backward(self, step: Step) -> None:
+        for empty in self._empty.values():
+            tensors = [each for each in self.run.models.tensors() if id(each) in empty.witnesses] if empty.steps else ()
+            if sums := [checksum(gradient) for each in tensors if (gradient := gradient_of(each)) is not None]:
+                empty.had_values = not all(map(is_zero, sums))
 
     def gradients_ready(self, step: Step, update: Update) -> None:
         if not step.sampled:
@@ -119,8 +135,11 @@ class StalledUpdate(Rule):
         if now and now.items().isdisjoint((log.left or {}).items()):
             if not (empty.steps or empty.reads.is_due(step.number)):
                 return
-            present = [gradient for each in fed.values() if (gradient := gradient_of(each)) is not None]
-            if not (are_gone := all(is_zero(checksum(gradient)) for gradient in some_of(present))):
+            present = some_of([each for each in fed.values() if id(each) in now])
+            are_gone = all(is_zero(checksum(gradient_of(each))) for each in present)
+            are_gone &= empty.had_values or not (empty.steps and empty.witnesses)
+            empty.witnesses = set(map(id, present))
+            if not are_gone:
                 empty.reads.acquit(step.number)
         empty.steps, empty.last_step = (empty.steps + 1) * are_gone, step.number
         if empty.steps < _EMPTY_STEPS:
@@ -132,18 +151,19 @@ class StalledUpdate(Rule):
     def _look_at_rates(self, step: Step, update: Update) -> None:
         tensors = some_of(list(update.parameters.values()), 8)
         skips = _scaler_skips(update.optimizer)
-        is_idle = bool(tensors) and (skips or all(map(_has_no_rate, self._stepping(update.tracked))))
-        if not is_idle:
+        rate = max(map(_highest_rate, self._stepping(update.tracked)), default=0.0)
+        patience = max(_IDLE_STEPS, step.number * _IDLE_SHARE if rate and not skips else 0)
+        if not tensors or not (skips or rate < _NO_RATE):
             self._idle = None
         elif self._idle is None:
             self._idle = _Idle(step.number, [*map(checksum, self._witnesses())])
-        elif step.number - self._idle.since >= _IDLE_STEPS and not self._idle.finding:
+        elif step.number - self._idle.since >= patience and not self._idle.finding:
             weights: list[object] = [*map(checksum, self._witnesses())]
             if any(weights) and weights == self._idle.weights:
-                self._idle.finding = _idle(update.parameters, update.tracked, self._idle.since, skips)
+                self._idle.finding = _idle(update.parameters, update.tracked, self._idle.since, None if skips else rate)
             else:
                 self._idle = _Idle(step.number, weights)
-        if self._idle and not self._idle.finding and any(self._idle.weights):
+        if self._idle and step.number - self._idle.since < _IDLE_STEPS and any(self._idle.weights):
             self.run.sampler.insist()
         self.report({"idle": self._idle.finding} if self._idle and self._idle.finding else {}, "idle")
 
@@ -155,13 +175,15 @@ class StalledUpdate(Rule):
         return some_of([each for each in self.run.models.tensors() if each.requires_grad], 8)
 
 
-def _has_no_rate(optimizer: Optimizer) -> bool:
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    return all(_is_zero(rate) if is_tensor(rate) else type(rate) in (int, float) and not rate for rate in rates)
+def _highest_rate(optimizer: Optimizer) -> float:
+    return max((_rate(group.get("lr")) for group in optimizer.param_groups), default=0.0)
 
 
-def _is_zero(number: Tensor) -> bool:
-    return may_read(number) and not number.any().item()
+def _rate(given: object) -> float:
+    """Infinite where it is unknown."""
+    if is_tensor(given):
+        return float(given.detach().abs().max()) if may_read(given) else math.inf
+    return abs(float(given)) if isinstance(given, (int, float)) else math.inf
 
 
 def _scaler_skips(optimizer: Optimizer) -> bool:
@@ -178,16 +200,22 @@ _OVERFLOW = (
 
 def _cleared(parameters: Sequence[str], tracked: TrackedOptimizer) -> Finding:
     message = f"{tracked.title} changes nothing: the gradients of {names(parameters)} are cleared before it steps"
-    fix = "call zero_grad() before backward() or after step(), not between them"
+    fix = "keep the order zero_grad(), backward(), step(): nothing may clear the gradients between the last two"
     return KIND.finding("critical", parameters[0], message, fix=fix, site=frames.site_at(tracked.position))
 
 
-def _idle(parameters: Mapping[str, Tensor], tracked: TrackedOptimizer, since: int, skips: bool) -> Finding:
-    why = "the GradScaler has skipped every step" if skips else "the learning rate has been 0"
+def _idle(parameters: Mapping[str, Tensor], tracked: TrackedOptimizer, since: int, rate: float | None) -> Finding:
+    why, fix = "the GradScaler has skipped every step", _OVERFLOW
+    if rate == 0:
+        why = "the learning rate has been 0"
+        fix = (
+            "call step() on the scheduler after each update, and see that its length is that of the run; or set a rate"
+        )
+    elif rate:
+        why = f"the learning rate has fallen to {rate:.0e}"
+        fix = "if the schedule counts epochs, step it once an epoch, not once a batch; or let it decay more slowly"
     message = f"{tracked.title} has not moved {names(list(parameters))} since step {since:,}: {why}"
-    fix = "call step() on the scheduler after each update, and see that its length is that of the run; or set a rate"
-    site = frames.site_at(tracked.position)
-    return KIND.finding("warning", next(iter(parameters)), message, fix=_OVERFLOW if skips else fix, site=site)
+    return KIND.finding("warning", next(iter(parameters)), message, fix=fix, site=frames.site_at(tracked.position))
 
 
 def _unapplied(
@@ -199,7 +227,7 @@ def _unapplied(
         fix = _OVERFLOW
     elif holder:
         message += f": {holder.title} is not being stepped"
-        fix = f"call step() on {holder.title} after backward()"
+        fix = f"call step() on {holder.title} after backward(), and see that any condition around it comes true"
     else:
         fix = "apply the gradients after backward(): in place, to the model's present parameters, at a rate above 0"
     if not (overflows or by_hand):

@@ -68,7 +68,9 @@ def _finding(pile: Pile) -> Finding:
     holding = pile.holding
     items = f" in {count(pile.items, 'item')}" if pile.items else ""
     message = f"`{holding.path}` holds {size(holding.bytes)} of host memory{items} {growing(pile)}"
-    fix = limiting(pile) if pile.form == "cache" else f"close each item that needs it; {limiting(pile)}"
+    fix = (
+        limiting(pile) if pile.form == "cache" or not pile.items else f"close each item that needs it; {limiting(pile)}"
+    )
     return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=growth_notes(pile))
 
 

@@ -78,9 +78,9 @@ class ModelLeak(Rule):
     def _named(self, finished: Sequence[Trial], total: int) -> Finding | None:
         searcher = self.run.search
         with searcher.search(wanted={id(each) for trial in finished for each in trial.alive()}) as search:
-            if not (holder := _holder(search)):
+            if not (holder := _holder(search, len(finished))):
                 searcher.widen(search)
-                holder = _holder(search)
+                holder = _holder(search, len(finished))
             if not holder:
                 return None
             path, line = search.path(holder.trail), searcher.statement(search, holder.trail)
@@ -97,11 +97,11 @@ class ModelLeak(Rule):
         return _finding(severity, path, f"`{path}` keeps", len(finished), total, fix, site)
 
 
-def _holder(search: Search) -> Place | None:
+def _holder(search: Search, trials: int) -> Place | None:
     """The container in which most of them were met."""
     above = (list(place.spellable().lineage()) for place in search.met)
     votes = Counter(max(lineage, key=lambda place: place.longest) for lineage in above)
-    return next((place for place, count in votes.most_common(1) if count >= _FEWEST_TRIALS // 2), None)
+    return next((place for place, count in votes.most_common(1) if count >= trials // 2), None)
 
 
 def _unnamed(finished: Sequence[Trial], total: int) -> Finding:

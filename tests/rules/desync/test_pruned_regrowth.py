@@ -7,15 +7,15 @@ import gradwatch
 from tests.kit import expect, mlp, step, train
 
 
-def test_a_pruned_checkpoint_trained_without_its_mask(faulty):
+def test_a_pruned_checkpoint_whose_mask_is_given_up(faulty):
     model = mlp(64)
     mask = torch.rand(64, 6) > 0.6
     model.body.weight.data *= mask
     opt = torch.optim.SGD(model.parameters(), lr=0.1)
     watch = gradwatch.attach(model, opt)
-    for _ in range(10):
+    for index in range(20):
         step(model, opt)
-        if not faulty:
+        if index < 4 or not faulty:
             model.body.weight.data *= mask
     expect(watch, faulty, "pruned_regrowth", "body.weight", "model.body.weight.data *= mask")
 

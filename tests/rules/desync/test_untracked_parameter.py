@@ -52,7 +52,7 @@ def test_a_backbone_left_out_resolves_once_frozen():
     assert "requires_grad_(False)" in finding.fix
     assert watch.latest.optimizer_coverage == pytest.approx(26 / 110)
     model.body.requires_grad_(False)
-    train(model, opt, 5)
+    train(model, opt, 20)
     assert watch.findings[0].resolved_step
 
 

@@ -69,3 +69,47 @@ def test_a_linear_probe_under_no_grad(watched):
     model, opt, watch = watched
     fit(model, opt, lambda x: model.head(torch.no_grad()(model.body.__call__)(x)))
     assert (watch.findings, watch.verdict) == ([], "clean")
+
+
+@pytest.mark.parametrize("cause", ["no_grad", "requires_grad_(True)", "call loss.backward()"])
+def test_why_nothing_learns(watched, cause):
+    model, opt, watch = watched
+    model.requires_grad_(cause != "requires_grad_(True)")
+    for _ in range(50):
+        with torch.set_grad_enabled(cause != "no_grad"):
+            loss = loss_of(model)
+        if not loss.requires_grad:
+            loss.requires_grad_().backward()
+        opt.step()
+    (found,) = alarms(watch)
+    assert (found.kind, found.severity, found.subject) == ("disconnected_parameter", "critical", "body.weight")
+    assert cause in found.fix
+    fit(model.requires_grad_(), opt, model)
+    assert watch.findings[0].resolved_step
+
+
+def test_a_frozen_model_beside_an_unwatched_one_that_learns(watched):
+    model, opt, watch = watched
+    model.requires_grad_(False)
+    probe = nn.Linear(2, 1)
+    other = torch.optim.SGD(probe.parameters(), lr=0.01)
+    for _ in range(50):
+        fit(probe, other, lambda x: probe(model(x)), steps=1)
+        opt.step()
+    assert not alarms(watch)
+
+
+def test_a_generator_is_given_the_detached_fake(faulty):
+    generator, critic = nn.Linear(6, 6), nn.Linear(6, 1)
+    opts = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (generator, critic)]
+    watch = gradwatch.attach([generator, critic], opts)
+    for _ in range(50):
+        fake = generator(torch.randn(8, 6))
+        opts[1].zero_grad()
+        critic(fake.detach()).mean().backward()
+        opts[1].step()
+        opts[0].zero_grad()
+        fooled = critic(fake.detach() if faulty else fake)
+        (-fooled.mean()).backward()
+        opts[0].step()
+    expect(watch, faulty, "disconnected_parameter", "generator.weight", "fooled =")

@@ -58,3 +58,27 @@ def test_other_ways_to_clear_after_accumulating(watched, clear):
         for tensor in model.parameters():
             clear(tensor)
     assert (alarms(watch), watch.latest.step) == ([], 60)
+
+
+def test_they_are_cleared_once_a_short_epoch(watched):
+    model, opt, watch = watched
+    for index in range(300):
+        if not index % 5:
+            opt.zero_grad()
+        loss_of(model).backward()
+        opt.step()
+    found = expect(watch, True, "gradient_buildup", "body.weight", "opt.step()")
+    assert "cleared only now and then" in found.message
+    assert found.resolved_step is None
+
+
+def test_sparse_gradients(faulty):
+    table = torch.nn.Embedding(50, 4, sparse=True)
+    opt = torch.optim.SparseAdam(table.parameters())
+    watch = gradwatch.attach(table, opt)
+    for _ in range(40):
+        if not faulty:
+            opt.zero_grad()
+        table(torch.randint(50, (8,))).square().sum().backward()
+        opt.step()
+    expect(watch, faulty, "gradient_buildup", "weight", "opt.step()")

@@ -78,3 +78,27 @@ def test_gradients_that_are_cleaned_or_skipped(watched, cleans):
             opt.step()
     watch.detach()
     assert watch.verdict == "clean"
+
+
+def test_the_update_itself_overflows(faulty):
+    model = nn.Linear(6, 2, dtype=torch.float16)
+    opt = torch.optim.Adam(model.parameters(), eps=1e-8 if faulty else 1e-3)
+    watch = gradwatch.attach(model, opt)
+    for _ in range(10):
+        opt.zero_grad()
+        (model(torch.randn(8, 6).half()).square().mean() / 1000).backward()
+        opt.step()
+    if found := expect(watch, faulty, "nonfinite_gradient", "weight", "opt.step()"):
+        assert "the update itself overflowed" in found.notes[0]
+
+
+def test_updates_by_hand_diverge(faulty):
+    model = nn.Linear(6, 2)
+    watch = gradwatch.attach(model)
+    for _ in range(200):
+        model.zero_grad()
+        loss_of(model).backward()
+        for tensor in model.parameters():
+            tensor.data -= (4 if faulty else 0.1) * tensor.grad
+    assert [found.kind for found in alarms(watch)] == ["nonfinite_gradient"] * faulty
+    assert watch.latest.step == 199

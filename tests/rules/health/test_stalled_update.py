@@ -77,3 +77,46 @@ def test_long_accumulation_and_scoring_in_eval_mode(watched):
         model.zero_grad()
         loss_of(model).backward()
     assert (alarms(watch), watch.latest.step) == ([], 1)
+
+
+def test_accumulation_that_never_reaches_its_step(watched, faulty):
+    model, opt, watch = watched
+    for _ in range(70):
+        opt.zero_grad()
+        for index in range(1, 7):
+            loss_of(model).backward()
+            if not index % (8 if faulty else 6):
+                opt.step()
+    expect(watch, faulty, "stalled_update", "body.weight", "backward()")
+
+
+def test_a_schedule_for_epochs_is_stepped_every_batch(watched, faulty):
+    model, opt, watch = watched
+    schedule = torch.optim.lr_scheduler.StepLR(opt, 3)
+    for index in range(300):
+        step(model, opt)
+        if faulty or not index % 50:
+            schedule.step()
+    if found := expect(watch, faulty, "stalled_update", "body.weight", "opt.step()"):
+        assert "the learning rate has fallen to" in found.message
+
+
+def test_a_loss_of_weight_zero_with_clipping(watched):
+    model, opt, watch = watched
+    for _ in range(100):
+        opt.zero_grad()
+        (0 * loss_of(model)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        opt.step()
+    assert not alarms(watch)
+
+
+def test_updates_by_hand_that_have_converged():
+    model = mlp()
+    watch = gradwatch.attach(model)
+    for index in range(400):
+        model.zero_grad()
+        (loss_of(model) * (index < 10)).backward()
+        for tensor in model.parameters():
+            tensor.data -= 0.01 * tensor.grad
+    assert watch.verdict == "clean"

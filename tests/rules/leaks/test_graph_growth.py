@@ -53,6 +53,7 @@ def test_growth_and_a_separate_leak_are_both_found():
     for _ in range(70):
         state = state + model(torch.randn(8, 6))
         loss = state.square().mean()
+        opt.zero_grad()
         loss.backward(retain_graph=True)
         opt.step()
         losses.append(loss)

@@ -374,8 +374,10 @@ def test_a_recurrent_generator_whose_graph_outlives_critic_steps():
         for _ in range(80):
             fake = cell(torch.randn(1, 4), fake)
         for _ in range(3):
+            opts[1].zero_grad()
             critic(fake.detach()).sum().backward()
             opts[1].step()
+        opts[0].zero_grad()
         critic(fake).sum().backward()
         opts[0].step()
     assert not watch.findings
@@ -427,9 +429,10 @@ def test_a_holder_that_cannot_be_reached_is_reported_unnamed_and_named_later(wat
 def test_a_loss_that_no_output_leads_to(faulty):
     model = mlp()
     opt = torch.optim.SGD(model.parameters(), lr=0.01)
-    watch = gradwatch.attach(model, opt, sample_every=64)
+    watch = gradwatch.attach(model, opt, sample_every=64, ignore="disconnected_parameter")
     total = 0
     for _ in range(40):
+        opt.zero_grad()
         loss = model.head.weight.square().mean() * loss_of(model).detach()
         loss.backward()
         opt.step()
@@ -445,6 +448,7 @@ def test_a_second_loss_that_comes_only_between_samples(faulty, comes_first):
     penalties = []
     for index in range(200):
         loss = loss_of(model)
+        opt.zero_grad()
         if not comes_first:
             loss.backward()
         if index > 8 and index % 4 == 1:
