@@ -202,7 +202,8 @@ class StepPath:
         if has_closure or (step.stepped and step.stepped.get(tracked, 0) >= _CALLS_PER_BACKWARD):
             step.trailing = False
         if not step.open and not step.trailing:
-            self._open(step)
+            # The closure's forward will look at the model.
+            self._open(step, polls=changed or not (has_closure and self.saw_forward))
         elif (step.sampled or changed or step.forwards > 1) and len(step.stepped) < FEW_OPTIMIZERS:
             self.poll(step)
         number -= not step.open
@@ -306,7 +307,7 @@ class StepPath:
         """Time spent waiting, for data or for a shared core, does not pay for sampling."""
         return min(self._history.seconds, process_time() - self._cpu_at_start) / max(self.steps, 1)
 
-    def _open(self, step: Step, called: int = 0) -> None:
+    def _open(self, step: Step, called: int = 0, polls: bool = True) -> None:
         """`called` is the id of the module, if a forward opens the step."""
         sampler, round_ = self._sampler, self._graphs.round
         step.open, step.opened_at, step.walked, step.backwards = True, self._clock.step, None, 0
@@ -319,7 +320,7 @@ class StepPath:
         if step.started is None:
             step.started = perf_counter()
         step.sampled = round_ >= sampler.next_step and sampler.due(round_)
-        changed = not self._models.unchanged() and self.rescan(step) and bool(called)
+        changed = (polls or step.sampled) and not self._models.unchanged() and self.rescan(step) and bool(called)
         if step.sampled or round_ >= self._wakes.round:
             self.checks.step_opened(step, changed, self._mean_step_seconds())
 

@@ -91,7 +91,8 @@ class AutoWatch:
             self._agents = [each for each, status in statuses if status.state == "running"] + [agent]
             self._ended += [status for _, status in statuses if status.state != "running"]
             while len(self._ended) > _ENDED_WATCHES_KEPT:
-                self._ended.remove(min(self._ended, key=_worst_severity))
+                self._ended.remove(dropped := min(self._ended, key=_worst_severity))
+                self._ended[0] = dataclasses.replace(self._ended[0], steps=self._ended[0].steps + dropped.steps)
 
     def _statuses(self) -> list[Status]:
         statuses = [*self._ended, *(agent.status() for agent in self._agents)]

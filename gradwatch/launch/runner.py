@@ -11,7 +11,6 @@ import runpy
 import sys
 import threading
 import types
-from collections import Counter
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 
@@ -19,7 +18,7 @@ from gradwatch import exits
 from gradwatch.config import switched_on
 from gradwatch.launch.autowatch import AutoWatch
 from gradwatch.records import Severity, Status, at_least, verdict_of
-from gradwatch.report.summary import in_brief
+from gradwatch.report.summary import in_brief, steps_watched
 
 FAILED_ON_FINDING = 3
 TOO_FEW_STEPS = 4
@@ -113,10 +112,7 @@ def _conclude(statuses: Sequence[Status], status: int, fail_on: Severity | None,
     if fail_on and any(at_least(severity, fail_on) for severity in severities):
         _say(f"gradwatch: exiting with {FAILED_ON_FINDING} because of --fail-on {fail_on}")
         return FAILED_ON_FINDING
-    steps = Counter[int]()
-    for each in statuses:
-        steps[each.identity.rank] += each.steps
-    if max(steps.values(), default=0) < min_steps:
+    if steps_watched(statuses) < min_steps:
         _say(f"gradwatch: exiting with {TOO_FEW_STEPS} because of --min-steps {min_steps}")
         return TOO_FEW_STEPS
     return 0

@@ -86,14 +86,21 @@ def in_brief(statuses: Sequence[Status], verdict: str) -> str:
     # Spawned workers report to their parent; under torchrun, each rank speaks for itself.
     several = any(status.identity.rank != identity.rank for status in statuses)
     who = f"gradwatch, rank {identity.rank}" if identity.world_size > 1 and not several else "gradwatch"
-    trained = [status.steps for status in statuses if status.steps]
-    steps = f"{count(max(trained, default=0), 'step')} watched"
-    if len(trained) > 1:
-        steps += f" in the longest of {len(trained)} watches"
+    steps, watches = f"{count(steps_watched(statuses), 'step')} watched", sum(bool(each.steps) for each in statuses)
+    if watches > 1:
+        steps += " on the longest rank" if several else f" by {watches} watches"
     lines = [f"{who}: {steps}, {outcome(statuses, verdict)}"]
     lines += [f"  {_brief(item, several)}" for item in findings if item.finding.severity != "info"]
     lines += [f"  note: {note}" for note in _blind_spots(statuses)]
     return "\n".join(map(printable, lines))
+
+
+def steps_watched(statuses: Sequence[Status]) -> int:
+    """The trials of a sweep add up; ranks do not."""
+    by_rank = Counter[int]()
+    for status in statuses:
+        by_rank[status.identity.rank] += status.steps
+    return max(by_rank.values(), default=0)
 
 
 def saved_verdict(statuses: Sequence[Status]) -> str:

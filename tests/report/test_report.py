@@ -172,7 +172,7 @@ def test_the_closing_summary_says_whose_findings_it_lists():
     healthy, leaking = Run(20, world_size=2).status(), Run(30, [LEAK], rank=1, world_size=2).status()
     assert in_brief([healthy], "clean") == "gradwatch, rank 0: 20 steps watched, no findings; verdict: clean"
     assert in_brief([healthy, leaking], "findings").splitlines() == [
-        "gradwatch: 30 steps watched in the longest of 2 watches, 1 critical finding open; verdict: findings",
+        "gradwatch: 30 steps watched on the longest rank, 1 critical finding open; verdict: findings",
         "  critical[graph_leak] total at train.py:31, step 12, on rank 1",
     ]
 

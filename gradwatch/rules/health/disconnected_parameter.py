@@ -246,16 +246,21 @@ def _cutting_line(cut: Cut, suspect: _Suspect, files: Sequence[str]) -> Site | N
     statements = list(source.statements(own, list(_CUTS)))
     outputs = {word for each in statements if (each.file, each.function, each.line) == called for word in each.target}
 
-    def rate(each: source.Statement) -> tuple[bool, bool, bool, int]:
+    def is_between(each: source.Statement) -> bool:
         place = each.file, each.function, each.line
         follows = place[:2] == called[:2] and place >= called
         precedes = backward is not None and place[:2] == backward[:2] and place <= backward
-        between = (follows and precedes) if backward and backward[:2] == called[:2] else (follows or precedes)
-        return between or _rebuilds(each), _rebuilds(each), not each.uses.isdisjoint(outputs), each.line
+        return (follows and precedes) if backward and backward[:2] == called[:2] else (follows or precedes)
+
+    helpers = {word for each in filter(is_between, statements) for word in each.uses}
+
+    def rate(each: source.Statement) -> tuple[bool, bool, bool, int]:
+        on_the_way = is_between(each) or each.function in helpers
+        return on_the_way, _rebuilds(each), not each.uses.isdisjoint(outputs), each.line
 
     cutting = (each for each in statements if not _CUTS.isdisjoint(each.uses) and each.effect != "adds")
     best = max(cutting, key=rate, default=None)
-    return best.site() if best and rate(best)[0] else frames.site_at(suspect.position)
+    return best.site() if best and any(rate(best)[:2]) else frames.site_at(suspect.position)
 
 
 def _rebuilds(statement: source.Statement) -> bool:

@@ -129,7 +129,8 @@ class NonfiniteGradient(Rule):
         """In the order of the forward."""
         order = self.run.canaries.order
         spoilt = [name for name in nonfinite.spoilt(parameters, with_masks) if not self.ignores(name)]
-        return sorted(spoilt, key=lambda name: (order.get(id(parameters[name]), 0), parameters[name].dim()))
+        layers = {name.rpartition(".")[0]: order.get(id(parameters[name]), 0) for name in spoilt}
+        return sorted(spoilt, key=lambda name: (layers[name.rpartition(".")[0]], parameters[name].dim()))
 
     def _open(self, finding: Finding) -> None:
         self._is_open = True
@@ -148,13 +149,14 @@ class NonfiniteGradient(Rule):
         if self._origin and self._origin[0] == number:
             by_id = {id(each): name for name, each in parameters.items()}
             origin = self._origin[1]
-            beneath = next((by_id[key] for key in origin.leaves if key in by_id), None)
-            return self._from_origin(message, origin, beneath or spoilt[-1], applied.site)
+            beneath = next((by_id[key] for key in origin.leaves if key in by_id), spoilt[-1])
+            weight = next((name for name in spoilt[::-1] if _layer(name) == _layer(beneath)), beneath)
+            return self._from_origin(message, origin, weight, applied.site)
         made = [gradient_of(parameters[name]) for name in spoilt]
         if all(each is not None and nonfinite.is_finite(each) for each in made):
             notes = ["their gradients were finite, so the update itself overflowed"]
             return KIND.finding("critical", spoilt[-1], message, fix=_OVERFLOW, site=applied.site, notes=notes)
-        last = order.get(id(parameters[spoilt[-1]]), 0)
+        last = max(order.get(id(parameters[name]), 0) for name in spoilt)
         later = sorted(
             (order[id(each)], name) for name, each in applied.parameters.items() if order.get(id(each), 0) > last
         )
