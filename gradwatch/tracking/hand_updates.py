@@ -94,5 +94,6 @@ class HandUpdates:
 
     def _have_moved(self, tensors: Sequence[Tensor]) -> bool:
         live = dict(zip(map(id, tensors), tensors, strict=True))
-        before = (self._weights or {}).items()
+        # Tensors that have all gone were inputs.
+        before = (self._weights or {}).items() if live else ()
         return any(sums and (key not in live or checksum(live[key]) not in (None, sums)) for key, sums in before)
