@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from gradwatch.records import Finding, FindingError, Repair, Severity, StepRecord
 from gradwatch.watch import Watch
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-__all__ = ["Finding", "FindingError", "Repair", "StepRecord", "Watch", "attach"]
+__all__ = ["Finding", "FindingError", "Repair", "StepRecord", "Watch", "attach", "resync"]
 
 
 def attach(
@@ -65,3 +65,14 @@ def attach(
         sample_every=sample_every,
     )
     return Watch(start(model, opt, settings))
+
+
+def resync(kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable[object] | None = None) -> Repair:
+    """`Watch.resync` for every live watch, such as that of `gradwatch run`."""
+    from gradwatch.config import switched_on
+
+    if switched_on("GRADWATCH_DISABLE"):
+        return Repair()
+    from gradwatch.core.agent import agents, repair
+
+    return repair(agents(), kept, copies)

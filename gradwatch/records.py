@@ -120,6 +120,8 @@ class ShapeChange:
     old_shape: Shape | None
     new_shape: Shape | None
     is_buffer: bool = False
+    # `file:line` of the assignment, where one was heard.
+    location: str | None = None
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,14 @@ class StepRecord:
     memory: tuple[MemoryUse, ...] | None = None
 
 
+_REASONS = {
+    "left_out": " (not training: more than one parameter group could take them)",
+    "never_held": " (not training: no optimizer held them before)",
+    "state_reset": " (the surviving rows are unknown, or the cut failed)",
+    "copies_reset": " (new, or the surviving rows are unknown: they have the model's values)",
+}
+
+
 @dataclass(frozen=True)
 class Repair:
     """What `watch.resync()` changed, by parameter name."""
@@ -242,13 +252,23 @@ class Repair:
     graphs_released: tuple[str, ...] = ()
     # To the device that the parameter is on now.
     state_moved: tuple[str, ...] = ()
+    # To their layers' new order, within their groups.
+    reordered: tuple[str, ...] = ()
+    # Trainable parameters that no optimizer held before either. They are no change.
+    never_held: tuple[str, ...] = ()
+    # By their variables: from an optimizer that was rebuilt, to the new one.
+    schedulers_moved: tuple[str, ...] = ()
+    # In the copies: cut to the surviving rows, or given the model's values.
+    copies_cut: tuple[str, ...] = ()
+    copies_reset: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return any(vars(self).values())
+        return any(found for what, found in vars(self).items() if what != "never_held")
 
     def __str__(self) -> str:
-        parts = [f"{what.replace('_', ' ')}: {names(found)}" for what, found in vars(self).items() if found]
-        return "\n".join(parts) or "nothing to repair"
+        fields = [(what, found) for what, found in vars(self).items() if found]
+        parts = [f"{what.replace('_', ' ')}: {names(found)}{_REASONS.get(what, '')}" for what, found in fields]
+        return "\n".join(parts if self else ["nothing to repair", *parts])
 
 
 @dataclass(frozen=True)

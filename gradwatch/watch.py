@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -38,14 +38,23 @@ class Watch:
         """The live page, with Prometheus metrics under /metrics; None if nothing is served."""
         return self._agent.url if self._agent else None
 
-    def resync(self, kept: Mapping[str, Mapping[int, Any]] | None = None) -> Repair:
+    def resync(
+        self, kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable[object] | None = None
+    ) -> Repair:
         """Repairs the optimizers, the gradients and autograd after parameters were pruned, grown or replaced.
 
-        `kept={name: {dim: indices}}` gives the old positions of the rows that a parameter now starts with. It is
-        needed to keep optimizer state where the old values are gone, as after `.data = ...`. Raises, having changed
-        nothing, if it cannot mend everything.
+        If it raises, it has changed nothing.
+
+        Args:
+            kept: `{name: {dim: indices}}`, the old positions of the rows that a parameter now starts with. It is
+                needed only where the values cannot tell, as after a reorder through `.data`.
+            copies: averages and target networks to cut to match: modules, or dicts or lists of tensors.
         """
-        return self._agent.resync(kept) if self._agent else Repair()
+        if not self._agent:
+            return Repair()
+        from gradwatch.core.agent import repair
+
+        return repair([self._agent], kept, copies)
 
     def detach(self) -> None:
         """Ends the watch, leaving no hook, thread or socket. Its findings stay readable."""

@@ -78,6 +78,18 @@ LINES = {
     "wrong_optimizer_zeroed": "actor_opt.step()",
     "zero_grad_without_parentheses": "tagger_opt.step()",
     "zeroed_between_backward_and_step": "price_opt.step()",
+    "autocast_spans_optimizer_steps": "torch.autocast(",
+    "cached_list_disables_clipping": "to_clip = [",
+    "culling_looks_up_state_by_row": "model.centres = nn.Parameter",
+    "ema_keeps_removed_block": "averaged_net = copy",
+    "masked_resume_swaps_moments": "opt.load_state_dict(",
+    "optimizer_built_in_train_step": "batch_opt or torch.optim.Adam(",
+    "plateau_watches_old_optimizer": "self.on_plateau =",
+    "resume_with_branches_in_other_order": "opt.step()",
+    "scheduler_drives_old_optimizer": "T_max=400",
+    "tie_lost_by_assigned_checkpoint": "assign=faulty",
+    "tie_lost_leaving_meta_device": "model.to_empty(",
+    "tied_embedding_pruned_apart": "model.word_table.weight =",
 }
 # What else is wrong in a loop.
 ALSO = {"both_optimizers_own_generator": "untracked_parameter"}

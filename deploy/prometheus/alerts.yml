@@ -66,7 +66,7 @@ groups:
 
       - alert: GradwatchDesync
         expr: |
-          gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|pruned_regrowth"}
+          gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|untied_parameter|state_lost|stale_scheduler|stale_copy|pruned_regrowth"}
         annotations:
           summary: >-
             run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`

@@ -8,7 +8,8 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -54,6 +55,14 @@ _CLOSER = "gradwatch-close"
 
 def agents() -> list[Agent]:
     return list(_agents)
+
+
+def repair(watches: Sequence[Agent], kept: Mapping[str, Mapping[int, Any]] | None, copies: object) -> Repair:
+    if not watches:
+        messages.say("gradwatch: resync() mended nothing, as no watch is running; use attach() or `gradwatch run`")
+        return Repair()
+    with ExitStack() as stack:
+        return resync([stack.enter_context(each.under_repair()) for each in watches], kept, copies)
 
 
 def wait_for_closing() -> None:
@@ -132,18 +141,21 @@ class Agent:
         broke = self.path.last_failure == (id(getattr(sys, "last_value", None)), self.path.steps + 1)
         return "failed" if broke else verdict_of([self.status()])
 
-    def resync(self, kept: Mapping[str, Mapping[int, Any]] | None) -> Repair:
+    @contextmanager
+    def under_repair(self) -> Iterator[tuple[Run, int]]:
         with self._gate.exclusive() as step:
             if not self._gate.running:
                 raise RuntimeError("resync() needs a running watch, and this one has been detached")
             with _without_overrides():
                 self.path.poll(step)
-            done = resync(self.run.models, self.run.optimizers, kept)
+            yield self.run, step.number
+            with _without_overrides():
+                self.path.poll(step)  # a copy may be watched too
+            self.run.models.repaired_at = step.number
             self.run.coverage.forget_outsiders()
             self.path.checks.rules.send(Rule.repaired, step)
             self.run.sampler.insist(2)
         self._announce(may_raise=False)
-        return done
 
     def close(self, error: BaseException | None = None, wait: bool = True) -> None:
         if self in _agents and self._stop_events():

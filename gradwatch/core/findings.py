@@ -64,7 +64,7 @@ class Findings:
             graver = not at_least(known.severity, finding.severity)
             if graver or named:
                 finding = replace(finding, step=self._step(), number=known.number)
-            elif finding.message == known.message:
+            elif finding.message == known.message and known.resolved_step is None:
                 finding = replace(finding, step=known.step, number=known.number, notes=known.notes)
             else:
                 notes = (*finding.notes, f"as of step {self._step()}")

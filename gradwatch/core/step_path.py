@@ -28,6 +28,7 @@ from gradwatch.tracking.hand_updates import PATIENCE
 from gradwatch.tracking.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.tracking.run import Run
 from gradwatch.tracking.step import Clock, Step
+from gradwatch.tracking.surgery import Surgery
 from gradwatch.tracking.threads import note_training
 from gradwatch.tracking.trials import trials
 
@@ -56,6 +57,7 @@ class StepPath:
         run.graphs.on_validation_batch = lambda step, nodes: self.checks.rules.send(Rule.validation_batch, step, nodes)
         run.graphs.on_waiting_batch = lambda step, nodes: self.checks.rules.send(Rule.batch_waits, step, nodes)
         self.strangers = Strangers(run)
+        self.surgery = Surgery(run.models, run.optimizers)
         # The id of the last error that came out of a forward or a backward, and the step that it broke.
         self.last_failure = 0, 0
         self._run, self._history = run, history
@@ -77,9 +79,6 @@ class StepPath:
     def expects_backward(self) -> bool:
         step = self.gate.local.step
         return step is not None and bool(step.views)
-
-    def registered(self, step: Step, module: nn.Module, key: str) -> None:
-        self._models.note_assignment(module, key)
 
     def before_forward(self, step: Step, module: nn.Module) -> None:
         models, key = self._models, id(module)

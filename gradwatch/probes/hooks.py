@@ -16,12 +16,21 @@ from types import CodeType, FrameType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from gradwatch.probes import frames, global_hooks, layers, loose_tensors, private, replicas, running_backwards
+from gradwatch.probes import (
+    data_setter,
+    frames,
+    global_hooks,
+    layers,
+    loose_tensors,
+    private,
+    replicas,
+    running_backwards,
+)
 from gradwatch.probes.dynamo import opaque, restore_frame, shell, skipping, wrapper
 from gradwatch.probes.global_hooks import STEP_WRAPPER
 from gradwatch.probes.running_backwards import unlabelled
@@ -262,7 +271,14 @@ def _registered(module: nn.Module, name: str, value: object) -> None:
     if finder := _finder:
         _show_finder(finder.registered, module, value)
     if entry := members.get(id(module)):
-        entry[0].handle(entry[0].registered, module, name)
+        entry[0].handle(entry[0].surgery.registered, module, name, value)
+
+
+def _resized(parameter: Tensor, old: Tensor) -> None:
+    # Inside a backward it is sharding's doing, and may be on a device's thread.
+    for watcher in _watchers if _graph_task() == -1 and not _in_functorch() and not _jit_trace() else ():
+        if watcher.surgery.follows(parameter):
+            watcher.handle(watcher.surgery.resized, parameter, old)
 
 
 @opaque
@@ -276,7 +292,7 @@ def _update_patches() -> None:
             for probe, install in (("forward", _patch_forward), ("backward", _patch_backward), ("step", _patch_step)):
                 if not private.missing(probe):
                     install()
-            _undo.append(loose_tensors.patch())
+            _undo.extend((loose_tensors.patch(), data_setter.patch(_resized)))
         if _postponed:
             return
         if wanted and not _handles:

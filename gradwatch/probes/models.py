@@ -107,6 +107,9 @@ class ModelView:
             if (module := reference()) is not None:
                 yield name, module
 
+    def references(self) -> dict[str, weakref.ref[nn.Module]]:
+        return dict(zip(self._names, self._modules, strict=True))
+
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Each live parameter once, under its first name."""
         seen = set()
@@ -199,4 +202,6 @@ def _compare(name: str, old: Slot | None, new: Slot | None) -> ShapeChange | Non
 
 
 def _was_emptied(change: ShapeChange) -> bool:
-    return change.change == "resized" and not change.is_buffer and (0,) in (change.old_shape, change.new_shape)
+    """A bias that is pruned to no units keeps its one dimension."""
+    shapes = change.old_shape or (), change.new_shape or ()
+    return change.change == "resized" and not change.is_buffer and (0,) in shapes and max(map(len, shapes)) > 1

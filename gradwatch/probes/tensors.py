@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeGuard
 
@@ -28,6 +28,8 @@ read_node = _BASE.grad_fn.__get__
 _read_base = _BASE._base.__get__
 read_version = _BASE._version.__get__
 read_is_leaf = _BASE.is_leaf.__get__
+read_data: Callable[[Tensor], Tensor] = _BASE.data.__get__
+write_data = _BASE.data.__set__
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:

@@ -1,7 +1,8 @@
 """Reads the values of tensors. That runs operators and waits for the device, which some modes record or forbid."""
 
+import math
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from gradwatch.interrupts import pass_on
 from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.private import find
-from gradwatch.probes.tensors import storage_of
+from gradwatch.probes.tensors import is_tensor, storage_of
 
 T = TypeVar("T")
 
@@ -73,6 +74,14 @@ def pull(weight: Tensor) -> float:
 
 def _magnitude(tensor: Tensor) -> float:
     return float(spread(tensor.detach(), 4096).cpu().abs().double().mean())
+
+
+def rate_of(group: dict[str, Any]) -> float:
+    """A parameter group's learning rate; infinite where it is unknown."""
+    rate = group.get("lr")
+    if is_tensor(rate):
+        return float(rate.detach().abs().max()) if may_read(rate) else math.inf
+    return abs(float(rate)) if isinstance(rate, (int, float)) else math.inf
 
 
 def are_alike(one: Tensor, other: Tensor) -> bool:

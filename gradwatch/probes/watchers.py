@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch.probes.frames import Position
@@ -25,6 +25,14 @@ class Handle(Protocol):
     def __call__(self, event: Callable[[Any, Unpack[Details]], Any], *details: Unpack[Details]) -> Any: ...
 
 
+class Surgery(Protocol):
+    def follows(self, parameter: Tensor) -> bool: ...
+
+    def resized(self, step: Any, parameter: Tensor, old: Tensor) -> None: ...
+
+    def registered(self, step: Any, module: nn.Module, key: str, new: object) -> None: ...
+
+
 class Watcher(Protocol):
     """Each event goes through `handle`, on the thread that caused it, which puts that thread's step first.
 
@@ -39,7 +47,8 @@ class Watcher(Protocol):
 
     def expects_backward(self) -> bool: ...
 
-    def registered(self, step: Any, module: nn.Module, key: str) -> None: ...
+    @property
+    def surgery(self) -> Surgery: ...
 
     def before_forward(self, step: Any, module: nn.Module) -> None: ...
 

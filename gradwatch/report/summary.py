@@ -181,6 +181,7 @@ def _brief(item: MergedFinding, several: bool) -> str:
 def _change_line(item: MergedChange, several: bool) -> str:
     change = item.change
     text = f"step {item.step}: {change.name} {change.change}, {_shape(change.old_shape)} -> {_shape(change.new_shape)}"
+    text += f", at {change.location}" if change.location else ""
     return text + (f", on {rank_list(item.ranks)}" if several else "")
 
 

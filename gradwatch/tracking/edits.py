@@ -1,8 +1,10 @@
 """What has been done to a parameter or buffer, and where."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradwatch.records import Shape, Site
+
+_SAME_ROUND_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,16 @@ class Edit:
     new_shape: Shape | None
     step: int
     in_place: bool
+    # The line that made it, if that was heard.
+    site: Site | None
+    # The step at which this round of changes began.
+    round: int
+
+    def after(self, last: "Edit | None", repaired_at: int) -> "Edit":
+        """Changes that come in every step, as when a forward assigns a parameter, are one round."""
+        pause = 1 if self.old_shape != self.new_shape else _SAME_ROUND_STEPS
+        goes_on = last is not None and last.step > repaired_at and self.step - last.step <= pause
+        return replace(self, round=last.round) if last and goes_on else self
 
     def __str__(self) -> str:
         if self.old_shape is None or self.new_shape is None:

@@ -193,7 +193,7 @@ class Holders:
         holding = self._holding(search, holder, growth)
         is_cache = type(place.trail.value) is heap.LruCache
         is_single = place.longest <= _FEW_ITEMS and not is_cache and not place.children.get("hidden")
-        if is_single and not growth.is_large_and_steady:
+        if is_single and (holder.is_tensors or not growth.is_large_and_steady):
             # A batch or a model may get larger too; a leak feeds on itself.
             line = self._searcher.statement(search, place.trail)
             if line is None or line.effect not in ("accumulates", "adds"):

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import TypeGuard
 
@@ -18,8 +19,11 @@ from gradwatch.probes.models import ModelView, join, named_modules, unwrap_compi
 from gradwatch.probes.tensors import is_tensor, tensors_in
 from gradwatch.probes.watchers import members
 from gradwatch.records import Shape, ShapeChange, Site
+from gradwatch.tracking.cuts import Cuts
 from gradwatch.tracking.edits import Edit, Provenance
+from gradwatch.tracking.lineage import Layout, Lineage
 from gradwatch.tracking.threads import alone
+from gradwatch.wording import printable
 
 _FORMER_SHAPES_KEPT = 8
 _MOST_REMEMBERED = 50_000
@@ -36,11 +40,12 @@ class Models:
         self.generation = 0
         self.edits: dict[str, Edit] = {}
         self.former_shapes: dict[str, list[Shape]] = {}
-        # Parameters that appeared under a new name, and buffers that have been assigned to.
-        self.added: set[str] = set()
+        self.lineage = Lineage()
+        self.cuts = Cuts()
+        # The step of the last resync().
+        self.repaired_at = 0
+        # The buffers that have been assigned to.
         self.reassigned: set[str] = set()
-        # The names that the parameters dropped by the latest change had, by id.
-        self.dropped: dict[int, str] = {}
         self.digest: int | None = None
         self.sharded = False
         # For each module, by id: its model, and how many modules a call of it may run.
@@ -125,31 +130,32 @@ class Models:
         return idle
 
     def rescan(self, step: int) -> list[ShapeChange]:
-        found = [pair for view in self.views if not view.unchanged() for pair in view.rescan()]
-        known = self.parameter_ids
+        before = self.lineage.now
+        found = [change for view in self.views if not view.unchanged() for change, _ in view.rescan()]
         self.views = [view for view in self.views if view.is_alive()]
         self._index()
         if len(self.edits) > _MOST_REMEMBERED:
-            self.edits, self.former_shapes, self.added, self.reassigned = {}, {}, set(), set()
-        if any(not change.is_buffer for change, _ in found):
+            self.edits, self.former_shapes, self.reassigned = {}, {}, set()
+        if any(not change.is_buffer for change in found):
             self.generation += 1
-            self.dropped = {
-                old.identity: change.name
-                for change, old in found
-                if old and not old.is_buffer and old.identity not in self.parameter_ids
-            }
-        slots = {name: slot for view in self.views for name, slot in view.slots.items()} if found else {}
-        for change, _ in found:
+            self.lineage.note_change(before)
+        changes, tensors = [], self.by_every_name() if any(each.change == "resized" for each in found) else {}
+        for change in found:
             name, old, new = change.name, change.old_shape, change.new_shape
             if change.is_buffer and old == new:
                 self.reassigned.add(name)
+                changes.append(change)
                 continue
-            self.edits[name] = Edit(name, old, new, step, in_place=change.change == "resized")
+            cuts = self.cuts.of(tensors[name]) if change.change == "resized" and name in tensors else ()
+            site = frames.site_at(cuts[-1].position if cuts else self._assigned_at(name))
+            edit = Edit(name, old, new, step, change.change == "resized", site, step)
+            self.edits[name] = edit.after(self.edits.get(name), self.repaired_at)
             if old is not None and old != new:
                 self.former_shapes[name] = [*self.former_shapes.get(name, [])[-_FORMER_SHAPES_KEPT:], old]
-            if change.change == "added" and not change.is_buffer and slots[name].identity not in known:
-                self.added.add(name)
-        return [change for change, _ in found]
+            changes.append(replace(change, location=printable(str(site))) if site else change)
+        self._assignments = {}
+        self.cuts.keep(self.parameter_ids)
+        return changes
 
     @property
     def elements(self) -> int | None:
@@ -177,6 +183,12 @@ class Models:
         """Of this thread's models, each once."""
         found = {id(tensor): (name, tensor) for view in self.own_views()[::-1] for name, tensor in view.parameters()}
         return dict(found.values())
+
+    def by_every_name(self) -> dict[str, Tensor]:
+        """As `parameters()`, with a tied one under each of its names."""
+        found = {id(tensor): tensor for tensor in self.tensors()}
+        slots = self.lineage.now.slots.items()
+        return {name: found[slot.identity] for name, slot in slots if slot.identity in found}
 
     def tensors(self) -> list[Tensor]:
         """As `parameters()`, but quick, without names, and with a tied one repeated."""
@@ -218,22 +230,24 @@ class Models:
         edits = tuple(self.edits[name] for name in names if name in self.edits)
         return Provenance(edits, self._edit_site(edits) if edits else None, seen_at)
 
+    def round_of(self, names: Iterable[str]) -> int:
+        """Part of a finding's cause, so that a second round of pruning is a new finding."""
+        return max((self.edits[name].round for name in names if name in self.edits), default=0)
+
+    def _assigned_at(self, name: str) -> frames.Position | None:
+        """The parameter itself, or a layer above it."""
+        while name:
+            name, _, key = name.rpartition(".")
+            if position := self._assignments.get((id(self.lineage.now.module(name)), key)):
+                return position
+        return None
+
     def _edit_site(self, edits: Sequence[Edit]) -> Site | None:
-        modules = dict(self.modules())
-        if not edits[0].in_place:
-            # The parameter itself was assigned, or a layer above it.
-            path = edits[0].name
-            while path:
-                path, _, key = path.rpartition(".")
-                if path in modules and (position := self._assignments.get((id(modules[path]), key))):
-                    return frames.site_at(position)
-            return None
-        # No hook sees `.data = ...`, so the source has to tell.
-        writes = (
-            statement
-            for statement in source.statements(source.user_files(frames.stack(), modules.values()))
-            if statement.function != "__init__" and _resizes(statement)
-        )
+        if heard := next((edit.site for edit in edits if edit.site), None):
+            return heard
+        # No hook sees the other ways, so the source has to tell.
+        statements = source.statements(source.user_files(frames.stack(), [module for _, module in self.modules()]))
+        writes = (each for each in statements if each.function != "__init__" and _may_have_made(each, edits[0]))
         best = source.best_match(writes, [edit.name for edit in edits])
         return best.site() if best else None
 
@@ -247,6 +261,7 @@ class Models:
             sizes[id(module)] = 1 + sum(sizes.get(key, 0) for key in set(map(id, module._modules.values())))
         self.view_of, self.sizes, self._places = {id(module): view for module, view in modules}, sizes, None
         self.unchanged = self.views[0].unchanged if len(self.views) == 1 else self._all_unchanged
+        self.lineage.now = Layout(self.views)
         self.sharded = any(view.sharded for view in self.views)
         self.parameter_ids = set().union(*(view.parameter_ids for view in self.views))
         replicated = self._wrapper is not None and not self.sharded
@@ -269,11 +284,11 @@ def _is_own(view: ModelView) -> bool:
     return view.trainer is threading.current_thread() or not view.trainer.is_alive()
 
 
-def _resizes(statement: source.Statement) -> bool:
+def _may_have_made(statement: source.Statement, edit: Edit) -> bool:
     last = statement.target[-1:]
     if statement.effect == "calls":
-        return last in (("set_",), ("resize_",))
-    return last == ("data",) and not statement.in_place
+        return last in ((("set_",), ("resize_",)) if edit.in_place else (("to_empty",),))
+    return edit.in_place and last == ("data",) and not statement.in_place
 
 
 def tensor_attributes(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:

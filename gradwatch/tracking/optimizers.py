@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from gradwatch.probes import frames
 from gradwatch.probes.tensors import tensors_in
 from gradwatch.tracking.canaries import Canary
+from gradwatch.tracking.lineage import Former
 from gradwatch.tracking.models import Models
 
 # With more than these, work on the whole model is done once a step, and not for each of them.
@@ -40,8 +41,10 @@ class TrackedOptimizer:
     layout: list[object] = field(default_factory=list)
     changed: bool = False
     held: set[int] = field(default_factory=set)
-    # The names that its tensors had before the model dropped them, by id. It keeps them alive, so the ids hold.
-    dropped: dict[int, str] = field(default_factory=dict)
+    # The tensors that it holds or has state for, and the model has dropped. It keeps them alive, so the ids hold.
+    dropped: dict[int, Former] = field(default_factory=dict)
+    # It no longer steps, and a scheduler goes on setting its rates.
+    schedule_runs_on: bool = False
     canary: Canary | None = None
 
 
@@ -82,13 +85,20 @@ class Optimizers:
         return sorted(found, key=lambda tracked: tracked.number)
 
     def note_model_change(self) -> None:
+        lineage = self._models.lineage
+        # What replaces a parameter that was left out on purpose stays out.
+        lineage.newcomers.difference_update(
+            new for new, old in lineage.predecessors.items() if old not in self._holders
+        )
+        lineage.predecessors = {}
         for tracked, optimizer in self.live():
             self.refresh(tracked, optimizer)
 
     def refresh(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
         held, models = list(map(id, tensors_in(optimizer))), self._models
-        outside = (key for key in held if key not in models.parameter_ids)
-        tracked.dropped = {key: name for key in outside if (name := tracked.dropped.get(key, models.dropped.get(key)))}
+        earlier, latest = tracked.dropped, models.lineage.dropped
+        outside = (key for key in (*held, *map(id, optimizer.state)) if key not in models.parameter_ids)
+        tracked.dropped = {key: former for key in outside if (former := earlier.get(key) or latest.get(key))}
         tracked.owned = tracked.owned or bool(tracked.dropped) or not models.parameter_ids.isdisjoint(held)
         self.any_owned |= tracked.owned
         if models.loose and not models.loose.parameter_ids.isdisjoint(held):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradwatch.probes import frames
 from gradwatch.probes.holders import source
+from gradwatch.probes.holders.heap import Layout
 from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.holders.search import Search
 from gradwatch.probes.holders.source import Statement
@@ -43,6 +44,7 @@ class Searcher:
         on_tensor: Callable[[Tensor, Trail], None] | None = None,
         counted: Iterable[int] = (),
         wanted: Collection[int] = (),
+        on_object: Callable[[Trail, Layout], None] | None = None,
     ) -> Iterator[Search]:
         """Whatever the search finds must not outlive the block.
 
@@ -57,7 +59,7 @@ class Searcher:
         stack = list(dict.fromkeys([*left_frames, *frames.stack()]))
         with self.timed():
             search = Search(stack, roots, models.parameter_ids, _USER_SECONDS, alone=alone(), barred=barred)
-            search.on_tensor, search.wanted = on_tensor, wanted
+            search.on_tensor, search.on_object, search.wanted = on_tensor, on_object, wanted
             search.counted.update(counted)
             try:
                 yield search.through_user_code()
@@ -83,13 +85,28 @@ class Searcher:
         """Those that have not shown themselves by stepping."""
         if self.affordable():
             with self.search() as search:
-                for optimizer in search.optimizers:
-                    # A wrapper has no hooks of its own, and is never seen to step.
-                    if "_optimizer_step_pre_hooks" in vars(optimizer):
-                        self._optimizers.join(optimizer, step)
+                self.join_optimizers(search, step)
+
+    def join_optimizers(self, search: Search, step: int) -> None:
+        for optimizer in search.optimizers:
+            # A wrapper has no hooks of its own, and is never seen to step.
+            if "_optimizer_step_pre_hooks" in vars(optimizer):
+                self._optimizers.join(optimizer, step)
 
     def files(self, stack: Sequence[FrameType] = ()) -> list[str]:
         return source.user_files(stack or frames.stack(), [module for _, module in self._models.modules()])
 
     def statement(self, search: Search, trail: Trail) -> Statement | None:
         return source.changing(trail, self.files(search.stack), search.aliases.get(id(trail.value), ()))
+
+    def origin(self, search: Search, trail: Trail) -> Statement | None:
+        """The first statement that assigns to the variable."""
+        for word in reversed(trail.names()):
+            found = source.statements(self.files(search.stack), [word])
+            if first := next((each for each in found if each.target[-1:] == (word,) and _makes(each)), None):
+                return first
+        return self.statement(search, trail)
+
+
+def _makes(statement: Statement) -> bool:
+    return statement.effect == "assigns" and bool(statement.uses)

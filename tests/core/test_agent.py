@@ -81,7 +81,7 @@ def test_a_thousand_watches_leave_nothing_behind():
             threading.active_count(),
             psutil.Process().num_fds(),
             nn.Module.__dict__["_compiled_call_impl"],
-            nn.Parameter.__dict__["__new__"],
+            dict(vars(nn.Parameter)),
             torch.autograd._engine_run_backward,
             len(optimizers._global_optimizer_pre_hooks) + len(optimizers._global_optimizer_post_hooks),
             len(modules._global_parameter_registration_hooks) + len(modules._global_module_registration_hooks),

@@ -77,7 +77,7 @@ def test_an_optimizer_leads_to_models_that_are_never_called(adopted):
     loose.grad = torch.ones(1)
     optimizer.add_param_group({"params": [loose]})
     adopted.finder.before_update(optimizer)
-    assert adopted == [first, second]
+    assert set(adopted) == {first, second}
 
 
 def test_a_model_that_the_script_watches_in_part_stays_the_scripts(adopted):

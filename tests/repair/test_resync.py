@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradwatch
+from gradwatch.probes import rows
 from tests.kit import alarms, loss_of, mlp, replace_units, slice_units, step, train
 
 KEEP = [7, 1, 4, 10]
@@ -33,13 +34,14 @@ def every_parameter_trains(model, opt):
 
 
 @pytest.mark.parametrize("cut", [replace_units, slice_units])
-def test_moments_follow_the_surviving_units(watched, cut):
+@pytest.mark.parametrize("says_which", [True, False])
+def test_moments_follow_the_surviving_units(watched, cut, says_which):
     model, opt, watch = watched
     loss = [step(model, opt) for _ in range(5)][-1]
     old = moments(model, opt)
     cut(model, KEEP)
     kept = {"body.weight": {0: KEEP}, "body.bias": {0: torch.tensor(KEEP)}, "head.weight": {-1: KEEP}}
-    done = watch.resync(kept=kept if cut is slice_units else None)
+    done = watch.resync(kept=kept if says_which else None)
     new = moments(model, opt)
     assert done.state_carried == ("body.weight", "body.bias", "head.weight")
     assert torch.equal(new["body.weight"], old["body.weight"][KEEP])
@@ -81,7 +83,7 @@ def test_state_is_reset_where_the_values_do_not_tell(watched, caplog):
     train(model, opt, 3)
     model.body.bias.data.fill_(0.5)
     replace_units(model, KEEP)
-    model.head.weight.data += 1
+    model.head.weight = nn.Parameter(model.head.weight.detach() + 1)
     done = watch.resync()
     assert done.state_carried == ("body.weight",)
     assert done.state_reset == ("body.bias", "head.weight")
@@ -191,6 +193,128 @@ def test_a_ddp_wrapper_has_to_be_rebuilt(tmp_path, attach_to_wrapper):
         assert not watch.findings
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_trial_cut_that_is_put_back_leaves_no_trace(watched):
+    model, opt, watch = watched
+    train(model, opt, 3)
+    old, saved = moments(model, opt), [each.data for each in model.parameters()]
+    slice_units(model, [0, 1])
+    for tensor, values in zip(model.parameters(), saved, strict=True):
+        tensor.data = values
+    assert not watch.resync()
+    slice_units(model, KEEP)
+    watch.resync()
+    assert torch.equal(moments(model, opt)["body.weight"], old["body.weight"][KEEP])
+
+
+def test_units_removed_one_at_a_time(watched):
+    model = mlp(60)
+    opt = torch.optim.Adam(model.parameters())
+    watch = gradwatch.attach(model, opt)
+    train(model, opt, 3)
+    old = moments(model, opt)
+    for units in range(60, 10, -1):
+        slice_units(model, list(range(1, units)))
+    watch.resync()
+    assert torch.equal(moments(model, opt)["head.weight"], old["head.weight"][:, 50:])
+
+
+def test_equal_values_in_a_bias_are_settled_by_its_weight():
+    model = mlp(512).bfloat16()
+    opt = torch.optim.Adam(model.parameters())
+    watch = gradwatch.attach(model, opt)
+    model(torch.randn(4, 6).bfloat16()).sum().backward()
+    opt.step()
+    assert len(model.body.bias.unique()) < 512
+    old, keep = moments(model, opt), torch.randperm(512)[:400]
+    slice_units(model, keep)
+    watch.resync()
+    assert torch.equal(moments(model, opt)["body.bias"], old["body.bias"][keep])
+
+
+def test_state_that_was_cut_by_hand_is_left_alone(watched):
+    model, opt, watch = watched
+    train(model, opt, 3)
+    weight, order = model.body.weight, torch.randperm(12)
+    weight.data = weight.data[order[:8]]
+    weight.data = torch.cat([weight.data, torch.randn(4, 6)])
+    for key in ("exp_avg", "exp_avg_sq"):
+        opt.state[weight][key] = opt.state[weight][key][order]
+    assert not watch.resync().state_carried
+
+
+def test_a_reorder_through_data_takes_kept_once(watched):
+    model, opt, watch = watched
+    train(model, opt, 3)
+    old, order = moments(model, opt), torch.randperm(12)
+    slice_units(model, order)
+    assert not watch.resync()
+    assert watch.resync(kept={"body.weight": {0: order}}).state_carried == ("body.weight",)
+    assert torch.equal(moments(model, opt)["body.weight"], old["body.weight"][order])
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_whatever_mode_it_is_called_in(watched, mode):
+    model, opt, watch = watched
+    train(model, opt, 3)
+    replace_units(model, KEEP)
+    with mode():
+        assert len(watch.resync().state_carried) == 3
+    assert every_parameter_trains(model, opt)
+
+
+def test_parameters_made_in_inference_mode_are_refused(watched):
+    model, _, watch = watched
+    with torch.inference_mode():
+        replace_units(model, KEEP)
+    with pytest.raises(RuntimeError, match="made in inference mode"):
+        watch.resync()
+
+
+def test_a_cut_that_fails_resets_that_state_alone(watched, monkeypatch):
+    def gather(values, *rest):
+        if values.dim() == 1:
+            raise torch.cuda.OutOfMemoryError("full")
+        return real(values, *rest)
+
+    model, opt, watch = watched
+    train(model, opt, 3)
+    slice_units(model, KEEP)
+    real = rows.gather
+    monkeypatch.setattr(rows, "gather", gather)
+    done = watch.resync()
+    assert (done.state_reset, done.state_carried) == (("body.bias",), ("body.weight", "head.weight"))
+    assert every_parameter_trains(model, opt)
+
+
+def test_what_no_optimizer_held_stays_out_and_is_named():
+    model = mlp()
+    opt = torch.optim.Adam(model.head.parameters())
+    watch = gradwatch.attach(model, opt)
+    step(model, opt)
+    replace_units(model, KEEP)
+    done = watch.resync()
+    assert (done.added, done.never_held) == ((), ("body.weight", "body.bias"))
+    assert "no optimizer held them before" in str(done)
+    assert not watch.resync()
+
+
+def test_the_function_mends_every_watch_or_none():
+    jobs = [(model, torch.optim.Adam(model.parameters())) for model in (mlp(), mlp())]
+    for model, opt in jobs:
+        gradwatch.attach(model, opt)
+        train(model, opt, 2)
+        replace_units(model, KEEP)
+    with pytest.raises(ValueError, match="which 2 watches have"):
+        gradwatch.resync(kept={"body.bias": {0: KEEP}})
+    assert gradwatch.resync().state_carried
+    assert all(every_parameter_trains(*job) for job in jobs)
+
+
+def test_the_function_says_when_nothing_is_watched(caplog):
+    assert not gradwatch.resync()
+    assert "no watch is running" in caplog.text
 
 
 def edit(model, operation, seed):

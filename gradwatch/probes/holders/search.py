@@ -70,6 +70,7 @@ class Search:
         self.stack = stack
         self.path = Speller(stack, models).path
         self.on_tensor: Callable[[Tensor, Trail], None] | None = None
+        self.on_object: Callable[[Trail, Layout], None] | None = None
         # The ids of objects to look out for, and the place of each that has been met.
         self.wanted: Collection[int] = ()
         self.met: list[Place] = []
@@ -127,7 +128,8 @@ class Search:
         """Places and their parents refer to each other, and would keep the user's objects until a collection."""
         for place in self.places:
             place.children.clear()
-        self.places, self.met, self.optimizers, self.on_tensor, self._models = [], [], [], None, ()
+        self.places, self.met, self.optimizers, self._models = [], [], [], ()
+        self.on_tensor = self.on_object = None
         self._queue.clear()
         del self.path
 
@@ -240,6 +242,8 @@ class Search:
             for edge in edges:
                 self._offer(place, trail, *edge)
             return
+        if self.on_object and not layout.is_tensor:
+            self.on_object(trail, layout)
         if layout.is_tensor:
             self._visit_tensor(place, trail)
         elif layout.is_array:

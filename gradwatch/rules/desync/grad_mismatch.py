@@ -37,6 +37,7 @@ class GradMismatch(MisfitRule):
         step.expects_error |= "backward" in self.wrong
 
     def before_update(self, step: Step, update: Update) -> None:
+        self.forget_replaced(update)
         # A closure may yet drop the gradients.
         if not update.has_closure and "backward" not in self.wrong:
             self._compare(str(update.tracked.number), update.parameters)
@@ -51,5 +52,5 @@ def _finding(misfits: Sequence[Misfit], provenance: Provenance) -> Finding:
     first, others = misfits[0], names_of(misfits)[1:]
     message = f"`{first.name}` has shape {first.shape} but its gradient has shape {first.other_shape}"
     message += f"; likewise {names(others)}" if others else ""
-    fix = "call watch.resync() after resizing, or set `.grad = None` on each resized parameter"
+    fix = "call gradwatch.resync() after resizing, or set `.grad = None` on each resized parameter"
     return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=provenance.notes())

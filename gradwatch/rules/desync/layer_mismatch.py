@@ -85,8 +85,11 @@ class LayerMismatch(Rule):
         if failure.phase != "forward" or not about_sizes or not (finding := self._explain(failure.error, failure.text)):
             return ()
         self._clear_after(0)
-        self.report({finding.subject: finding})
+        self.report({self._cause(finding.subject): finding})
         return [finding]
+
+    def _cause(self, subject: str) -> str:
+        return f"{subject} {self.run.models.round_of(self._suspects)}"
 
     def _clear_after(self, steps: int) -> None:
         self._clear_at = self.run.graphs.round + steps
@@ -139,7 +142,7 @@ class LayerMismatch(Rule):
                     edited += [edit.name for edit in edits]
         leftovers = [leftover for leftover in leftovers if not self.ignores(leftover.name)]
         how = self.run.models.provenance(list(dict.fromkeys(edited)), frames.user_site() if leftovers else None)
-        findings = {leftovers[0].name: _finding(leftovers, None, how)} if leftovers else {}
+        findings = {self._cause(leftovers[0].name): _finding(leftovers, None, how)} if leftovers else {}
         self.report(findings)
 
     def _leftovers(self, prefix: str, module: nn.Module, sizes: Mapping[int, int]) -> Iterator[Leftover]:
@@ -192,7 +195,7 @@ def _finding(leftovers: Sequence[Leftover], failed_layer: str | None, provenance
         first.name,
         f"{names(left)} {agree(left, 'was', 'were')} left at size {first.old_size} when the rest went to "
         f"{first.new_size}",
-        fix=f"resize {agree(left, 'it', 'them')} too, with the same indices; then call watch.resync()",
+        fix=f"resize {agree(left, 'it', 'them')} too, with the same indices; then call gradwatch.resync()",
         site=provenance.site,
         notes=notes + provenance.notes(),
     )
@@ -201,5 +204,5 @@ def _finding(leftovers: Sequence[Leftover], failed_layer: str | None, provenance
 def _unplaced(failed_layer: str, provenance: Provenance) -> Finding:
     """Forward fails on a size that has just changed, but no tensor still has the old one, as after a flatten."""
     message = f"`{failed_layer}` no longer fits the layers around it"
-    fix = "resize it to match, and any size that its forward spells out; then call watch.resync()"
+    fix = "resize it to match, and any size that its forward spells out; then call gradwatch.resync()"
     return KIND.finding("critical", failed_layer, message, fix=fix, site=provenance.site, notes=provenance.notes())

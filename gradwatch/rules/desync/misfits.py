@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from gradwatch.probes import frames
 from gradwatch.probes.shapes import Misfit
 from gradwatch.records import Finding
-from gradwatch.rules.base import Failure, Rule, Step
+from gradwatch.rules.base import Failure, Rule, Step, Update
 from gradwatch.tracking.edits import Provenance
 
 
@@ -34,7 +34,14 @@ class MisfitRule(Rule):
             self.wrong[scope] = finding
         else:
             self.wrong.pop(scope, None)
-        self.report({finding.subject: finding} if finding else {}, scope)
+        found = [finding] if finding else []
+        self.report({f"{each.subject} {self.run.models.round_of([each.subject])}": each for each in found}, scope)
+
+    def forget_replaced(self, update: Update) -> None:
+        """An optimizer that this one has replaced will not trip again."""
+        for scope, finding in list(self.wrong.items()):
+            if scope.isdigit() and scope != str(update.tracked.number) and finding.subject in update.parameters:
+                self.judge(scope, None)
 
     def wanted(self, misfits: Iterable[Misfit]) -> list[Misfit]:
         return [misfit for misfit in misfits if not self.ignores(misfit.name)]

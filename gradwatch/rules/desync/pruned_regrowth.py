@@ -121,7 +121,8 @@ class PrunedRegrowth(Rule):
         ]
         if regrown:
             self._site = self._site or self._zeroing_line() or frames.user_site()
-        self.report({"regrowth": _finding(regrown, self._site)} if regrown else {})
+        # A deeper round of pruning is a new finding. Soft pruning, again and again to one share, is not.
+        self.report({f"{regrown[0][1].pruned:.1f}": _finding(regrown, self._site)} if regrown else {})
 
     def _zeroing_line(self) -> Site | None:
         running = {frame.f_code.co_name for frame in frames.stack()}

@@ -21,7 +21,7 @@ KIND = Kind(
     ),
     harm='The next backward fails with "returned an invalid gradient at index 1", which names no parameter.',
     before="layer.weight.data = layer.weight.data[keep]  # `loss` is still alive",
-    after="layer.weight.data = layer.weight.data[keep]\nwatch.resync()",
+    after="layer.weight.data = layer.weight.data[keep]\ngradwatch.resync()",
     false_alarms="None known.",
 )
 
@@ -77,13 +77,13 @@ class StaleGraph(MisfitRule):
 def _finding(misfits: Sequence[Misfit], holders: Sequence[str], replicated: bool, provenance: Provenance) -> Finding:
     first, parameters = misfits[0], names_of(misfits)
     notes = [f"autograd expects {first.other_shape} for `{first.name}`, which is now {first.shape}"]
-    fix = "call watch.resync() after resizing, or drop every old loss and output before the next forward"
+    fix = "call gradwatch.resync() after resizing, or drop every old loss and output before the next forward"
     if replicated:
         notes.append("DistributedDataParallel keeps the old shapes")
-        fix = "delete the DistributedDataParallel wrapper, call watch.resync(), and wrap the model again"
+        fix = "delete the DistributedDataParallel wrapper, call gradwatch.resync(), and wrap the model again"
     elif holders:
         notes.append(f"the old graph was kept alive by {names(holders)}")
-        fix = f"call watch.resync() after resizing, or `del {', '.join(holders[:6])}` before the next forward"
+        fix = f"call gradwatch.resync() after resizing, or `del {', '.join(holders[:6])}` before the next forward"
     message = f"an old graph pins the former {agree(parameters, 'shape', 'shapes')} of {names(parameters)}"
     notes += provenance.notes()
     return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=notes)

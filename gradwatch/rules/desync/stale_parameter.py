@@ -22,7 +22,7 @@ KIND = Kind(
     ),
     harm="Nothing raises. The new parameters never move, and `zero_grad()` no longer clears their gradients.",
     before="model.head = nn.Linear(512, classes)",
-    after="model.head = nn.Linear(512, classes)\nwatch.resync()",
+    after="model.head = nn.Linear(512, classes)\ngradwatch.resync()",
     false_alarms="None known. Master copies, which keep getting fresh gradients, are recognised.",
 )
 
@@ -34,6 +34,7 @@ class StaleParameter(Rule):
     def start(self) -> None:
         # Each finding, with the parameters that it says are left out.
         self._stale: dict[TrackedOptimizer, tuple[list[str], Finding]] = {}
+        self._rounds: dict[TrackedOptimizer, int] = {}
 
     def gradients_ready(self, step: Step, update: Update) -> None:
         tracked, dead = update.tracked, self.run.coverage.dead(update.tracked, update.optimizer)
@@ -52,7 +53,7 @@ class StaleParameter(Rule):
             self._publish()
 
     def _judge(self, tracked: TrackedOptimizer, dead: list[Tensor]) -> None:
-        dropped = [tracked.dropped[id(each)] for each in dead if id(each) in tracked.dropped]
+        dropped = [tracked.dropped[id(each)].names[0] for each in dead if id(each) in tracked.dropped]
         # Of tensors that were dropped before attach(), only the shapes tell.
         shapes = {shape_of(each) for each in dead if each.requires_grad and id(each) not in tracked.dropped}
         models, unstepped = self.run.models, self.run.coverage.unstepped
@@ -63,10 +64,11 @@ class StaleParameter(Rule):
             and not unstepped.moves(name)
         ]
         wanted = [name for name in frozen_out if not self.ignores(name)]
+        round_ = models.round_of(wanted or dropped)
         if not wanted and (frozen_out or not dropped):
             self._stale.pop(tracked, None)
-        elif tracked not in self._stale or self._stale[tracked][0] != wanted:
-            how = models.provenance(wanted or dropped, frames.site_at(tracked.position))
+        elif tracked not in self._stale or (self._stale[tracked][0], self._rounds[tracked]) != (wanted, round_):
+            how, self._rounds[tracked] = models.provenance(wanted or dropped, frames.site_at(tracked.position)), round_
             self._stale[tracked] = wanted, _finding(tracked.title, dropped, len(dead), wanted, how)
 
     def repaired(self, step: Step) -> None:
@@ -75,7 +77,10 @@ class StaleParameter(Rule):
 
     def _publish(self) -> None:
         self.run.coverage.explained = set().union(*(left_out for left_out, _ in self._stale.values()))
-        self.report({f"{each.number} {found.severity}": found for each, (_, found) in self._stale.items()})
+        rounds = self._rounds = {each: self._rounds[each] for each in self._stale}
+        self.report(
+            {f"{each.number} {rounds[each]} {found.severity}": found for each, (_, found) in self._stale.items()}
+        )
 
 
 def _finding(
@@ -85,14 +90,14 @@ def _finding(
     tensors = count(dead_count, "tensor")
     if not frozen_out:
         message = f"{optimizer} still holds {tensors} that the model has dropped: {names(dead)}"
-        fix = "call watch.resync() to free them and their state"
+        fix = "call gradwatch.resync() to free them and their state"
         return KIND.finding("info", dead[0], message, fix=fix, site=how.site, notes=how.notes())
     message = (
         f"{names(frozen_out)} {agree(frozen_out, 'is', 'are')} not training: {optimizer} steps {tensors} that the "
         "model does not use"
     )
     fix = (
-        "call watch.resync() after replacing parameters, or build a new optimizer"
+        "call gradwatch.resync() after replacing parameters, or build a new optimizer"
         if dead
         else "build the optimizer from this model's parameters; to copy both, use copy.deepcopy((model, optimizer))"
     )

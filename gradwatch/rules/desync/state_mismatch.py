@@ -26,7 +26,7 @@ KIND = Kind(
     ),
     harm='The step fails with "The size of tensor a must match the size of tensor b"; a fused one may corrupt memory.',
     before="layer.weight.data = layer.weight.data[keep]",
-    after='layer.weight.data = layer.weight.data[keep]\nwatch.resync(kept={"layer.weight": {0: keep}})',
+    after="layer.weight.data = layer.weight.data[keep]\ngradwatch.resync()",
     false_alarms=(
         "None known. Factored state, such as Adafactor's, is understood; for optimizers from outside torch.optim, "
         "only state that has one of the parameter's former shapes is reported."
@@ -46,10 +46,7 @@ class StateMismatch(MisfitRule):
                 self._compare(tracked, optimizer, self.run.models.held_by(optimizer))
 
     def before_update(self, step: Step, update: Update) -> None:
-        # An optimizer that has been replaced by this one will not trip over its state again.
-        for scope, finding in list(self.wrong.items()):
-            if finding.subject in update.parameters and scope != str(update.tracked.number):
-                self.judge(scope, None)
+        self.forget_replaced(update)
         self._compare(update.tracked, update.optimizer, update.parameters)
         # A hook of the user's may yet fetch state that is kept on the host, so only the error proves that it is lost.
         away = any(shapes.state_elsewhere(update.optimizer, tensor) for tensor in update.parameters.values())
@@ -86,10 +83,12 @@ def _finding(misfits: Sequence[Misfit], optimizer: str, provenance: Provenance) 
         f"`{first.name}` has shape {first.shape} but its {first.part} in {optimizer} has shape {first.other_shape}"
     )
     message += f"; likewise {names(others)}" if others else ""
-    fix = (
-        "call watch.resync() after resizing, with kept={name: {dim: indices}} to keep the state of what survives; "
-        "or build a new optimizer"
-    )
+    fix = "call gradwatch.resync() after resizing, which keeps the state of what survives; or build a new optimizer"
+    if not provenance.edits:
+        fix = (
+            "state is loaded by position: build the optimizer over the same shapes, in the same order, as the saved one"
+        )
+        fix += "; or call gradwatch.resync(), which resets what does not fit"
     return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=provenance.notes())
 
 
@@ -100,5 +99,5 @@ def _left_behind(
     key, state = max(away[first].items(), key=lambda item: item[1].dim())
     message = f"`{first}` is on {parameters[first].device} but its {key} in {optimizer} is on {state.device}"
     message += f"; likewise {names(others)}" if others else ""
-    fix = "move the model before you build the optimizer or load its state, or call watch.resync() after the move"
+    fix = "move the model before you build the optimizer or load its state, or call gradwatch.resync() after the move"
     return KIND.finding("critical", first, message, fix=fix, site=site)

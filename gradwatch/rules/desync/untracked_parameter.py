@@ -78,7 +78,9 @@ class UntrackedParameter(Rule):
                 how = models.provenance(idle, site)
                 finding = _finding(idle, holders[0].title if holders else None, is_fixed, by_hand, how, self._twins())
                 self._untracked[view] = idle, finding
-        self.report({view.prefix: found for view, (_, found) in self._untracked.items()})
+        self.report(
+            {f"{view.prefix} {models.round_of(idle)}": found for view, (idle, found) in self._untracked.items()}
+        )
 
     def _twins(self) -> list[str]:
         """Two optimizers over the same tensors: one was likely meant for those that are left out."""

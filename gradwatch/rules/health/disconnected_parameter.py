@@ -255,7 +255,13 @@ def _cutting_line(cut: Cut, suspect: _Suspect, files: Sequence[str]) -> Site | N
     helpers = {word for each in filter(is_between, statements) for word in each.uses}
 
     def rate(each: source.Statement) -> tuple[bool, bool, bool, int]:
-        on_the_way = is_between(each) or each.function in helpers
+        # In another function than the layer's call, what comes before the backward may be before the loop.
+        is_near = (
+            (each.file, each.function) == called[:2]
+            or _rebuilds(each)
+            or backward == (each.file, each.function, each.line)
+        )
+        on_the_way = (is_between(each) and is_near) or each.function in helpers
         return on_the_way, _rebuilds(each), not each.uses.isdisjoint(outputs), each.line
 
     cutting = (each for each in statements if not _CUTS.isdisjoint(each.uses) and each.effect != "adds")

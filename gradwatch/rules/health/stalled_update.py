@@ -1,6 +1,5 @@
 """Backwards go on, and updates do not."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 from gradwatch.probes import frames, gradients, graph, nonfinite
 from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.tensors import Node, is_tensor
-from gradwatch.probes.values import LEAST_PULL, checksum, is_zero, may_read, pull, some_of
+from gradwatch.probes.values import LEAST_PULL, checksum, is_zero, may_read, pull, rate_of, some_of
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step, Update
 from gradwatch.tracking.back_off import BackOff
@@ -176,14 +175,7 @@ class StalledUpdate(Rule):
 
 
 def _highest_rate(optimizer: Optimizer) -> float:
-    return max((_rate(group.get("lr")) for group in optimizer.param_groups), default=0.0)
-
-
-def _rate(given: object) -> float:
-    """Infinite where it is unknown."""
-    if is_tensor(given):
-        return float(given.detach().abs().max()) if may_read(given) else math.inf
-    return abs(float(given)) if isinstance(given, (int, float)) else math.inf
+    return max(map(rate_of, optimizer.param_groups), default=0.0)
 
 
 def _scaler_skips(optimizer: Optimizer) -> bool:

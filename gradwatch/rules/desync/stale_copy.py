@@ -1,0 +1,209 @@
+"""An average, a target, a cached list or a cached cast no longer follows the weights."""
+
+import re
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradwatch.probes import clipping, frames
+from gradwatch.probes.gradients import gradient_of
+from gradwatch.probes.holders import source
+from gradwatch.probes.holders.places import Trail
+from gradwatch.records import Finding, Kind, ShapeChange, Site
+from gradwatch.rules.base import Backward, Failure, Rule, Step
+from gradwatch.tracking import left_copies, old_casts
+from gradwatch.tracking.back_off import BackOff
+from gradwatch.tracking.left_copies import LeftCopy
+from gradwatch.tracking.lineage import Former
+from gradwatch.wording import names
+
+KIND = Kind(
+    "stale_copy",
+    family="desync",
+    summary="An average, a target, a cached list or a cached cast no longer follows the weights",
+    meaning=(
+        "A copy of the model kept its old layers or shapes, and is still being written to. Or gradient clipping is "
+        "given a list of parameters that the model has dropped. Or, which is critical, each forward uses a cast of the "
+        "weights from before the last updates, as when one `autocast` block spans many steps."
+    ),
+    harm="The average mixes the wrong layers, gradients go unclipped, or the loss stays flat.",
+    before="del model.blocks[3]\ngradwatch.resync()",
+    after="del model.blocks[3]\ngradwatch.resync(copies=[ema])",
+    false_alarms="None known. Teachers, snapshots and second models that train by themselves are recognised.",
+)
+
+# The steps after a change at which the copies are looked at. Later, the gap doubles.
+_LOOKS = (0, 2, 8, 24)
+_SEARCH_SECONDS = 1
+_CLIPPED_STEPS = 8
+
+
+class StaleCopy(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        self._generation = self.run.models.generation
+        self._changed_at = 0
+        self._next_look: int | None = None
+        self._pause = BackOff()
+        # By the copy's id: as it was first seen, and whether it has been written to since.
+        self._copies: dict[int, tuple[LeftCopy, bool]] = {}
+        self._edited: list[str] = []
+        self._dropped: dict[int, Former] = {}
+        self._clipped_until = 0
+        self._stale_list: Finding | None = None
+        self._stale_casts: Finding | None = None
+
+    def model_changed(self, step: Step, changes: Sequence[ShapeChange]) -> None:
+        models = self.run.models
+        if self._generation != models.generation and models.lineage.dropped and step.number > 1:
+            self._dropped, self._clipped_until = models.lineage.dropped, step.number + _CLIPPED_STEPS
+        self._generation = models.generation
+        edited = [each.name for each in changes if not each.is_buffer and each.old_shape != each.new_shape]
+        if edited and self._pause.is_due(step.number):
+            self._edited, self._changed_at, self._next_look = edited, step.number, step.number
+            self.wake()
+
+    def before_backward(self, step: Step, backward: Backward) -> None:
+        self._look_for_casts(step, backward)
+        if step.number <= self._clipped_until or self._stale_list:
+            clipping.observe(self, partial(_observe, weakref.ref(self), step))
+
+    def step_closed(self, step: Step) -> None:
+        clipping.release(self)
+        if step.number < self._clipped_until:
+            self.run.sampler.insist()
+        if self._next_look is not None and step.number >= self._next_look:
+            self._look_at_copies(step)
+        if self._next_look is not None:
+            self.wake(after=self._next_look - step.number - 1)
+
+    def repaired(self, step: Step) -> None:
+        self._clipped_until = step.number + _CLIPPED_STEPS if self._dropped else 0
+        self._next_look = step.number if self._copies else self._next_look
+
+    def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
+        clipping.release(self)
+        return ()
+
+    def closed(self, step: Step, error: BaseException | None) -> None:
+        """An average of another shape fails in the user's own code, where no hook sees it."""
+        clipping.release(self)
+        is_about_sizes = isinstance(error, RuntimeError) and re.search("size|shape", Failure("update", error).text)
+        if (
+            error
+            and is_about_sizes
+            and not any(frame.f_code.co_name == "_call_impl" for frame in frames.error_frames(error))
+        ):
+            site = frames.error_site(error)
+            self._copies = {key: (replace(copy, site=site), True) for key, (copy, _) in list(self._copies.items())[:1]}
+            self._publish_copies()
+
+    def see_clipping(self, step: Step, tensors: Sequence[Tensor]) -> None:
+        models, given = self.run.models, set(map(id, tensors))
+        # Where the optimizer holds them too, it is a `stale_parameter`.
+        held = {
+            key
+            for tracked in self.run.optimizers.holding(given)
+            if tracked.last_step == step.number - 1
+            for key in tracked.held
+        }
+        stale = [key for key in given - models.parameter_ids if key in self._dropped]
+        heirs = [pair for key in stale for pair in models.lineage.heirs(self._dropped[key]).items()]
+        missed = sorted(name for name, each in heirs if id(each) not in given and gradient_of(each) is not None)
+        if not missed or any(map(self.ignores, missed)):
+            if not given.isdisjoint(models.parameter_ids):
+                self._stale_list = None
+        elif not self._stale_list and held.isdisjoint(stale):
+            self._stale_list = self._explain_list(set(stale), missed)
+        self.report({"list": self._stale_list} if self._stale_list else {}, "list")
+
+    def _explain_list(self, stale: set[int], missed: Sequence[str]) -> Finding:
+        met: list[Trail] = []
+        searcher = self.run.search
+        with searcher.search(on_object=lambda trail, _: met.extend([trail] * _holds(trail.value, stale))) as search:
+            # An optimizer's own lists come last.
+            trail = next((each for each in met if "params" not in each.names()[1:]), None)
+            subject, line = (search.path(trail), searcher.origin(search, trail)) if trail else (missed[0], None)
+            who = f"`{subject}`" if trail else "the list that is given to it"
+            del trail, met[:]
+        message = f"gradient clipping misses {names(missed)}: {who} holds tensors that the model has dropped"
+        fix = "make the list again after each change to the model, or pass model.parameters() each time"
+        here = frames.user_site()
+        return KIND.finding(
+            "warning",
+            subject,
+            message,
+            fix=fix,
+            site=line.site() if line else here,
+            notes=[f"it is clipped at {here}"] * bool(here),
+        )
+
+    def _look_at_copies(self, step: Step) -> None:
+        run, age = self.run, step.number - self._changed_at
+        found = left_copies.find(run.models, run.optimizers, run.search) if run.search.affordable() else None
+        if found is not None:
+            before, self._copies = self._copies, {}
+            for each in found:
+                first, was_written = before.get(each.identity, (each, False))
+                self._copies[each.identity] = first, was_written or (all(each.values) and each.values != first.values)
+            self._publish_copies()
+        self._next_look = self._changed_at + next((each for each in _LOOKS if each > age), 2 * age)
+        if not self._copies:
+            self._next_look = None
+            # A model that changes all the time must leave the other rules some of the time for searches.
+            if run.search.seconds > _SEARCH_SECONDS:
+                self._pause.acquit(step.number)
+
+    def _publish_copies(self) -> None:
+        findings, models = {}, self.run.models
+        for copy in (copy for copy, was_written in self._copies.values() if was_written):
+            message = f"`{copy.path}` is still being updated from the model, but no longer fits it at `{copy.misfit}`"
+            fix = f"cut it to match with gradwatch.resync(copies=[{copy.path}]), or copy the model again"
+            how = models.provenance(self._edited, None)
+            found = KIND.finding("warning", copy.path, message, fix=fix, site=copy.site or how.site, notes=how.notes())
+            findings[f"{copy.path} {self._changed_at}"] = found
+        self.report(findings, "copies")
+
+    def _look_for_casts(self, step: Step, backward: Backward) -> None:
+        found = old_casts.find(step, backward.walk, backward.parameters, self.run.optimizers)
+        if stale := [name for name in found if not self.ignores(name)]:
+            self._stale_casts = self._stale_casts or self._explain_casts(stale, backward.parameters[stale[0]])
+        elif self._stale_casts:
+            # Another model's backward says nothing.
+            tensor = backward.parameters.get(self._stale_casts.subject)
+            if tensor is None or id(tensor) in map(id, backward.walk.leaves()):
+                self._stale_casts = None
+        self.report({"casts": self._stale_casts} if self._stale_casts else {}, "casts")
+
+    def _explain_casts(self, stale: Sequence[str], tensor: Tensor) -> Finding:
+        whose, words = "cached", ["half", "bfloat16", "float", "double", "clone", "to"]
+        fix = "make the cast or the copy inside each forward, and not once before the loop"
+        if torch.is_autocast_enabled(tensor.device.type):
+            whose, words = "autocast's", ["autocast"]
+            fix = "put only the forward and the loss inside the autocast block, so that it ends before each step()"
+        message = f"each forward uses {whose} copies of {names(stale)} from before the last updates"
+        return KIND.finding("critical", stale[0], message, fix=fix, site=self._line_with(words, stale))
+
+    def _line_with(self, words: Sequence[str], parameters: Sequence[str]) -> Site | None:
+        calls = [
+            each for each in source.statements(self.run.search.files(), words) if set(each.target[-1:]) & set(words)
+        ]
+        running = {frame.f_code.co_name for frame in frames.stack()}
+        best = source.best_match(sorted(calls, key=lambda each: each.function not in running), parameters)
+        return best.site() if best else frames.user_site()
+
+
+def _observe(reference: weakref.ref[StaleCopy], step: Step, tensors: Sequence[Tensor]) -> None:
+    if (rule := reference()) and not step.busy:
+        with step.without_overrides:
+            rule.run.guard.run(KIND.name, rule.see_clipping, step, tensors)
+
+
+def _holds(container: object, ids: set[int]) -> bool:
+    return type(container) in (list, tuple) and not ids.isdisjoint(map(id, container[:4096]))  # type: ignore[index]

@@ -1,0 +1,78 @@
+"""Tied weights came apart."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from gradwatch.probes import frames
+from gradwatch.probes.tensors import shape_of
+from gradwatch.records import Finding, Kind, Severity, ShapeChange
+from gradwatch.rules.base import Backward, Rule, Step
+from gradwatch.tracking.lineage import Former
+from gradwatch.wording import names
+
+KIND = Kind(
+    "untied_parameter",
+    family="desync",
+    summary="Tied weights came apart",
+    meaning=(
+        "Several names shared one parameter, and now each has its own: the layers were pruned one by one, or it "
+        "happened in `to_empty()` or `load_state_dict(assign=True)`. It is info if one name kept the original and the "
+        "shape is the same, which is how people untie on purpose."
+    ),
+    harm="The halves drift apart, the model is larger than you think, and a loader that ties them again drops one.",
+    before="embedding.weight = nn.Parameter(embedding.weight[keep])\nhead.weight = nn.Parameter(head.weight[keep])",
+    after="head.weight = embedding.weight = nn.Parameter(embedding.weight[keep])",
+    false_alarms="Untying on purpose in the same move as a change of shape, or with a new parameter for every name.",
+)
+
+_MOST_TIES = 256
+
+
+class UntiedParameter(Rule):
+    kind = KIND
+    reads_parameters = True
+
+    def start(self) -> None:
+        # Each with the step at which it was found parted.
+        self._ties: list[tuple[Former, int]] = []
+        self._generation = self._judged = -1
+
+    def model_changed(self, step: Step, changes: Sequence[ShapeChange]) -> None:
+        if self._generation != self.run.models.generation:
+            self._generation = self.run.models.generation
+            self._ties = [*self._ties, *((tie, step.number) for tie in self.run.models.lineage.parted)][-_MOST_TIES:]
+
+    def before_backward(self, step: Step, backward: Backward) -> None:
+        """Until then there is time to tie them again."""
+        if self._judged == self._generation:
+            return
+        self._judged, lineage = self._generation, self.run.models.lineage
+        apart = [
+            (tie, number, heirs)
+            for tie, number in self._ties
+            if len({*map(id, (heirs := lineage.heirs(tie)).values())}) > 1
+        ]
+        self._ties = [(tie, number) for tie, number, _ in apart]
+        groups: dict[str, list[tuple[Former, Mapping[str, Tensor]]]] = {}
+        for tie, number, heirs in apart:
+            if not any(map(self.ignores, heirs)):
+                groups.setdefault(f"{number} {_looks_meant(tie, heirs)}", []).append((tie, heirs))
+        self.report({cause: self._finding(group) for cause, group in groups.items()})
+
+    def _finding(self, group: Sequence[tuple[Former, Mapping[str, Tensor]]]) -> Finding:
+        (tie, heirs), *others = group
+        first, *rest = heirs
+        message = f"{names(list(heirs))} were one parameter, and have come apart"
+        message += f"; likewise {names([next(iter(each)) for _, each in others])}" if others else ""
+        how = self.run.models.provenance(list(heirs), frames.user_site())
+        fix = f"assign `{first}` to {names(rest)} again, and then build the optimizer or call gradwatch.resync()"
+        severity: Severity = "info" if _looks_meant(tie, heirs) else "warning"
+        return KIND.finding(severity, first, message, fix=fix, site=how.site, notes=how.notes())
+
+
+def _looks_meant(tie: Former, heirs: Mapping[str, Tensor]) -> bool:
+    kept_original = tie.identity in map(id, heirs.values()) and all(
+        shape_of(each) == tie.shape for each in heirs.values()
+    )
+    return kept_original or not any(each.requires_grad for each in heirs.values())

@@ -1,0 +1,65 @@
+"""Finds learning-rate schedulers, and the groups that train in the place of one that no longer does."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from gradwatch.probes.holders import heap
+from gradwatch.probes.holders.places import Trail
+from gradwatch.records import Site
+from gradwatch.tracking.models import Models
+from gradwatch.tracking.optimizers import Optimizers, TrackedOptimizer
+from gradwatch.tracking.search import Searcher
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Holds live objects, like the search that it came from."""
+
+    scheduler: Any
+    optimizer: Optimizer
+    path: str
+    site: Site | None
+
+
+@contextmanager
+def search(searcher: Searcher, optimizers: Optimizers, step: int) -> Iterator[list[Schedule]]:
+    """Outermost first. The optimizers that it meets are tracked from now on."""
+    met: list[tuple[Trail, Optimizer]] = []
+
+    def look(trail: Trail, layout: heap.Layout) -> None:
+        # Those of timm, DeepSpeed and Accelerate have no base class in common with torch's.
+        if not layout.container and any(
+            "sched" in heap.class_name(base).lower() for base in heap.bases(type(trail.value))
+        ):
+            held: Any = dict(heap.attributes(trail.value, layout)).get("optimizer")
+            if issubclass(type(held), Optimizer):
+                met.append((trail, held))
+
+    with searcher.search(on_object=look) as found:
+        searcher.join_optimizers(found, step)
+        schedules = []
+        for trail, optimizer in met:
+            line = searcher.origin(found, trail)
+            schedules.append(Schedule(trail.value, optimizer, found.path(trail), line.site() if line else None))
+        try:
+            yield schedules
+        finally:
+            schedules.clear()
+            met.clear()
+
+
+def is_abandoned(searcher: Searcher, own: Sequence[Schedule]) -> bool:
+    """Whether nothing but these schedulers leads to their optimizer, so that it will never step again."""
+    with searcher.search(wanted={id(each.scheduler) for each in own}) as found:
+        return found.complete and not any(each is own[0].optimizer for each in found.optimizers)
+
+
+def parameters_meant(models: Models, tracked: TrackedOptimizer, group: dict[str, Any]) -> set[int]:
+    """The ids of the models' parameters that a group holds, or that have taken the place of what it holds."""
+    ids = set(map(id, group["params"]))
+    heirs = (models.lineage.heirs(tracked.dropped[key]).values() for key in ids if key in tracked.dropped)
+    return (ids & models.parameter_ids).union(*(map(id, each) for each in heirs))

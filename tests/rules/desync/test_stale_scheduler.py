@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
+
+import gradwatch
+from tests.kit import alarms, expect, mlp, replace_units, step, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of", "ignore:Seems like")
+
+
+def fit(model, opt, schedule, steps=20):
+    for _ in range(steps):
+        step(model, opt)
+        schedule.step()
+
+
+def test_the_optimizer_is_rebuilt_and_resync_moves_the_schedule(faulty):
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    decay = ExponentialLR(opt, 0.9)
+    watch = gradwatch.attach(model, opt)
+    fit(model, opt, decay)
+    replace_units(model, [0, 1, 2])
+    opt = torch.optim.Adam(model.parameters())
+    if not faulty:
+        decay = ExponentialLR(opt, 0.9)
+    fit(model, opt, decay)
+    if expect(watch, faulty, "stale_scheduler", "decay", "decay = ExponentialLR"):
+        assert watch.resync().schedulers_moved == ("decay",)
+        fit(model, opt, decay)
+        assert opt.param_groups[0]["lr"] == pytest.approx(1e-3 * 0.9**60)
+        assert watch.findings[0].resolved_step
+
+
+def test_it_was_rebuilt_before_its_first_step(faulty):
+    model = mlp()
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    cycle = OneCycleLR(opt, 0.1, total_steps=100)
+    if faulty:
+        opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    watch = gradwatch.attach(model)
+    fit(model, opt, cycle)
+    expect(watch, faulty, "stale_scheduler", "cycle", "cycle = OneCycleLR")
+
+
+def test_a_schedule_by_hand_sets_the_old_group(watched, faulty):
+    model, opt, watch = watched
+    train(model, opt, 2)
+    replace_units(model, [0, 1, 2])
+    opt.param_groups[0]["params"].pop()
+    opt.add_param_group({"params": model.parameters()})
+    for index in range(20):
+        opt.param_groups[0 if faulty else 1]["lr"] = 0.9**index / 100
+        step(model, opt)
+    expect(watch, faulty, "stale_scheduler", "the schedule", "opt.step()")
+
+
+def test_a_schedule_that_has_ended_and_optimizers_that_take_turns():
+    model = mlp()
+    first, second = torch.optim.Adam(model.parameters()), torch.optim.Adam(model.parameters())
+    decay = ExponentialLR(first, 0.9)
+    watch = gradwatch.attach(model)
+    for _ in range(4):
+        train(model, first, 10)
+        train(model, second, 10)
+        decay.step()
+    train(model, second, 40)
+    assert not alarms(watch)
+    assert not watch.resync().schedulers_moved
