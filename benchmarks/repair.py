@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
+import os
 import re
 import time
 from pathlib import Path
@@ -58,6 +59,8 @@ def measure(layers: int, width: int, through_data: bool) -> None:
 
 
 if __name__ == "__main__":
+    # Otherwise malloc would hide the peak in memory that pruning has freed.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     for size in MODELS:
         for way in (False, True):
             process = multiprocessing.get_context("spawn").Process(target=measure, args=(*size, way))

@@ -210,10 +210,16 @@ class StepPath:
         # An optimizer that steps seldom may never meet a sampled step.
         overdue = number - tracked.audited_step > 2 * self._sampler.interval
         if step.sampled or changed or overdue or tracked.audited_generation != self._models.generation:
+            tracked.first_step = tracked.first_step or number
             if changed and (tracked.audited_step or tracked.joined_step == step.number):
                 self._sampler.insist()
             tracked.audited_step, tracked.audited_generation = number, self._models.generation
             self.checks.before_update(step, tracked, optimizer, has_closure)
+
+    def saved(self, step: Step, optimizer: Optimizer) -> None:
+        tracked = self._optimizers.by_id.get(id(optimizer))
+        if tracked and tracked.reference() is optimizer and not self._models.sharded:
+            self._run.mix_ups.note_save(step.number, tracked.number, optimizer)
 
     def update_failed(self, step: Step, error: Exception) -> None:
         """Only where a rule expected it."""

@@ -30,6 +30,7 @@ from gradwatch.probes import (
     private,
     replicas,
     running_backwards,
+    saves,
 )
 from gradwatch.probes.dynamo import opaque, restore_frame, shell, skipping, wrapper
 from gradwatch.probes.global_hooks import STEP_WRAPPER
@@ -274,6 +275,11 @@ def _registered(module: nn.Module, name: str, value: object) -> None:
         entry[0].handle(entry[0].surgery.registered, module, name, value)
 
 
+def _saved(optimizer: Optimizer) -> None:
+    for watcher in _watchers:
+        watcher.handle(watcher.saved, optimizer)
+
+
 def _resized(parameter: Tensor, old: Tensor) -> None:
     # Inside a backward it is sharding's doing, and may be on a device's thread.
     for watcher in _watchers if _graph_task() == -1 and not _in_functorch() and not _jit_trace() else ():
@@ -292,7 +298,7 @@ def _update_patches() -> None:
             for probe, install in (("forward", _patch_forward), ("backward", _patch_backward), ("step", _patch_step)):
                 if not private.missing(probe):
                     install()
-            _undo.extend((loose_tensors.patch(), data_setter.patch(_resized)))
+            _undo.extend((loose_tensors.patch(), data_setter.patch(_resized), saves.patch(_saved)))
         if _postponed:
             return
         if wanted and not _handles:

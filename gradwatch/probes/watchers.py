@@ -71,6 +71,8 @@ class Watcher(Protocol):
 
     def after_update(self, step: Any, optimizer: Optimizer) -> None: ...
 
+    def saved(self, step: Any, optimizer: Optimizer) -> None: ...
+
 
 class Finder(Protocol):
     """Looks for models that nobody watches yet. It is called on the thread that trains them."""

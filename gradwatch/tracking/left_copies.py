@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from gradwatch.probes import shadows
+from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.holders import heap
 from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.models import named_modules
@@ -32,8 +33,7 @@ class LeftCopy:
     values: tuple[object, ...]
 
 
-def find(models: Models, optimizers: Optimizers, searcher: Searcher) -> list[LeftCopy] | None:
-    """None if the search was cut short and found none."""
+def find(models: Models, optimizers: Optimizers, searcher: Searcher) -> list[LeftCopy]:
     formers = list(_former_outlines(models))
     met: list[tuple[Trail, Mapping[str, Tensor], Outline]] = []
     inside: set[int] = set()
@@ -66,7 +66,7 @@ def find(models: Models, optimizers: Optimizers, searcher: Searcher) -> list[Lef
                     LeftCopy(id(trail.value), search.path(trail), line.site() if line else None, misfit, values)
                 )
         met.clear()
-        return found if found or search.complete else None
+        return found
 
 
 def _former_outlines(models: Models) -> Iterator[tuple[str, Outline, Outline]]:
@@ -124,7 +124,8 @@ def _match(
 
 
 def _trains(tensors: Mapping[str, Tensor], optimizers_memory: set[int]) -> bool:
-    return not optimizers_memory.isdisjoint(storage_keys(tensors.values()))
+    has_gradients = any(gradient_of(each) is not None for each in tensors.values())
+    return has_gradients or not optimizers_memory.isdisjoint(storage_keys(tensors.values()))
 
 
 def _follows(tensors: Mapping[str, Tensor], rival: Mapping[str, Tensor]) -> bool:

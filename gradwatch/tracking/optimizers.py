@@ -26,6 +26,7 @@ class TrackedOptimizer:
     # It was given, or has held a parameter of a watched model. Others matter only if they hold master copies.
     owned: bool
     joined_step: int
+    first_step: int | None = None
     last_step: int | None = None
     # Where its step() was last called, with the watch's count of backwards and autograd's of nodes at the time.
     position: frames.Position | None = None

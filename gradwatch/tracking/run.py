@@ -14,6 +14,7 @@ from gradwatch.tracking.coverage import Coverage
 from gradwatch.tracking.graphs import Graphs
 from gradwatch.tracking.holders import Holders
 from gradwatch.tracking.memory import Memory
+from gradwatch.tracking.mix_ups import MixUps
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import Optimizers
 from gradwatch.tracking.retained import Retained
@@ -52,6 +53,7 @@ class Run:
         self.unmarked_graphs = UnmarkedGraphs(self.models, self.graphs, self.search)
         self.retained = Retained(self.models, self.graphs, self.search)
         self.coverage = Coverage(self.models, self.optimizers, self.search)
+        self.mix_ups = MixUps(self.models)
         self.canaries = Canaries()
         self.sparsity = Sparsity(self.models, settings.sample_every)
         self.memory = Memory(settings, guard, self.models, self.optimizers, self.graphs)

@@ -1,5 +1,6 @@
 """Finds learning-rate schedulers, and the groups that train in the place of one that no longer does."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,12 +32,9 @@ def search(searcher: Searcher, optimizers: Optimizers, step: int) -> Iterator[li
     met: list[tuple[Trail, Optimizer]] = []
 
     def look(trail: Trail, layout: heap.Layout) -> None:
-        # Those of timm, DeepSpeed and Accelerate have no base class in common with torch's.
-        if not layout.container and any(
-            "sched" in heap.class_name(base).lower() for base in heap.bases(type(trail.value))
-        ):
+        if not (layout.container or layout.is_module or layout.is_optimizer):
             held: Any = dict(heap.attributes(trail.value, layout)).get("optimizer")
-            if issubclass(type(held), Optimizer):
+            if issubclass(type(held), Optimizer) and _is_scheduler(type(trail.value)):
                 met.append((trail, held))
 
     with searcher.search(on_object=look) as found:
@@ -50,6 +48,13 @@ def search(searcher: Searcher, optimizers: Optimizers, step: int) -> Iterator[li
         finally:
             schedules.clear()
             met.clear()
+
+
+def _is_scheduler(kind: type) -> bool:
+    """Those of timm and DeepSpeed, and people's own, have no base class in common with torch's."""
+    methods = {name for base in heap.bases(kind) for name in heap.class_attributes(base)}
+    is_named_so = any(re.search("sched|warm|noam|plateau", heap.class_name(base), re.I) for base in heap.bases(kind))
+    return "zero_grad" not in methods and (is_named_so or not methods.isdisjoint(("get_lr", "get_last_lr")))
 
 
 def is_abandoned(searcher: Searcher, own: Sequence[Schedule]) -> bool:

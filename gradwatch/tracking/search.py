@@ -101,12 +101,13 @@ class Searcher:
 
     def origin(self, search: Search, trail: Trail) -> Statement | None:
         """The first statement that assigns to the variable."""
-        for word in reversed(trail.names()):
-            found = source.statements(self.files(search.stack), [word])
-            if first := next((each for each in found if each.target[-1:] == (word,) and _makes(each)), None):
+        names = trail.names()
+        for word in reversed(names):
+            found = (
+                each for each in source.statements(self.files(search.stack), [word]) if each.target[-1:] == (word,)
+            )
+            # A variable and an attribute may share a name.
+            alike = (each for each in found if (len(each.target) == 1) == (word is names[0]))
+            if first := next((each for each in alike if each.effect == "assigns" and each.uses), None):
                 return first
         return self.statement(search, trail)
-
-
-def _makes(statement: Statement) -> bool:
-    return statement.effect == "assigns" and bool(statement.uses)

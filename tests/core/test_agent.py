@@ -82,6 +82,7 @@ def test_a_thousand_watches_leave_nothing_behind():
             psutil.Process().num_fds(),
             nn.Module.__dict__["_compiled_call_impl"],
             dict(vars(nn.Parameter)),
+            torch.optim.Optimizer.state_dict,
             torch.autograd._engine_run_backward,
             len(optimizers._global_optimizer_pre_hooks) + len(optimizers._global_optimizer_post_hooks),
             len(modules._global_parameter_registration_hooks) + len(modules._global_module_registration_hooks),

@@ -122,5 +122,5 @@ def test_two_watches_give_the_process_series_once_from_the_later_step():
 
 def test_the_docs_list_exactly_the_metrics():
     rows = [line.split("|")[1] for line in (ROOT / "docs/metrics.md").read_text().splitlines() if line[:3] == "| `"]
-    assert set(re.findall(r"`gradwatch_(\w+)", "".join(rows))) == {name for name in HELP if name[:5] != "cuda_"}
+    assert set(re.findall(r"`gradwatch_(\w+)", "".join(rows))) == set(HELP)
     assert all(name.replace("cuda_", "device_") in HELP for name in HELP)

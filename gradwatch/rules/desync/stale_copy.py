@@ -53,6 +53,7 @@ class StaleCopy(Rule):
         self._pause = BackOff()
         # By the copy's id: as it was first seen, and whether it has been written to since.
         self._copies: dict[int, tuple[LeftCopy, bool]] = {}
+        self._was_repaired = False
         self._edited: list[str] = []
         self._dropped: dict[int, Former] = {}
         self._clipped_until = 0
@@ -85,7 +86,8 @@ class StaleCopy(Rule):
 
     def repaired(self, step: Step) -> None:
         self._clipped_until = step.number + _CLIPPED_STEPS if self._dropped else 0
-        self._next_look = step.number if self._copies else self._next_look
+        if self._copies:
+            self._next_look, self._was_repaired = step.number, True
 
     def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
         clipping.release(self)
@@ -127,8 +129,8 @@ class StaleCopy(Rule):
         met: list[Trail] = []
         searcher = self.run.search
         with searcher.search(on_object=lambda trail, _: met.extend([trail] * _holds(trail.value, stale))) as search:
-            # An optimizer's own lists come last.
-            trail = next((each for each in met if "params" not in each.names()[1:]), None)
+            # An old optimizer has such a list too.
+            trail = next((each for each in met if (each.via, each.key) != ("item", "params")), None)
             subject, line = (search.path(trail), searcher.origin(search, trail)) if trail else (missed[0], None)
             who = f"`{subject}`" if trail else "the list that is given to it"
             del trail, met[:]
@@ -146,10 +148,9 @@ class StaleCopy(Rule):
 
     def _look_at_copies(self, step: Step) -> None:
         run, age = self.run, step.number - self._changed_at
-        found = left_copies.find(run.models, run.optimizers, run.search) if run.search.affordable() else None
-        if found is not None:
-            before, self._copies = self._copies, {}
-            for each in found:
+        if run.search.affordable() or self._was_repaired:
+            before, self._copies, self._was_repaired = self._copies, {}, False
+            for each in left_copies.find(run.models, run.optimizers, run.search):
                 first, was_written = before.get(each.identity, (each, False))
                 self._copies[each.identity] = first, was_written or (all(each.values) and each.values != first.values)
             self._publish_copies()

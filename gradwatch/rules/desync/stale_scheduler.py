@@ -18,8 +18,8 @@ KIND = Kind(
     summary="The schedule drives an optimizer or a group that no longer steps",
     meaning=(
         "The optimizer was rebuilt and its scheduler was not, or new parameters went into a group that the schedule "
-        "leaves alone. The old rate has changed twice, or once if only the scheduler still holds that optimizer, and "
-        "the rate that trains has not."
+        "leaves alone. The rate that trains stands still, while the old one has changed twice in 32 steps or more; or "
+        "once, if only the scheduler still holds that optimizer."
     ),
     harm="Training stays at one rate to the end, while the log shows the schedule that you meant.",
     before="optimizer = AdamW(model.parameters())  # after pruning",
@@ -28,6 +28,7 @@ KIND = Kind(
 )
 
 _FIRST_LOOK = 8
+_IDLE_STEPS = 32
 _LONGEST_GAP = 256
 _Group = tuple[TrackedOptimizer, int]
 
@@ -40,6 +41,7 @@ class _Idle:
     since: int
     rates: tuple[float, float]
     changes: int = 0
+    was_searched: bool = False
     # The successor has a schedule of its own.
     is_harmless: bool = False
     finding: Finding | None = None
@@ -60,9 +62,6 @@ class StaleScheduler(Rule):
             # An optimizer that was rebuilt before its first step has never shown itself.
             if "initial_lr" not in update.optimizer.param_groups[0] and self._mentions_a_scheduler():
                 self.run.search.find_optimizers(step.number)
-        self._idle = {
-            key: each for key, each in self._idle.items() if key[0] is not tracked or each.successor[0] is tracked
-        }
         if len(optimizers.by_id) <= FEW_OPTIMIZERS and (len(optimizers.by_id) > 1 or tracked.dropped or self._idle):
             self._find_idle(step, update)
         tracked.schedule_runs_on = False
@@ -70,8 +69,8 @@ class StaleScheduler(Rule):
     def step_closed(self, step: Step) -> None:
         for key, idle in list(self._idle.items()):
             old, new = _group(key), _group(idle.successor)
-            # One that has stepped again takes turns.
-            if old is None or new is None or (key[0] is not idle.successor[0] and (key[0].last_step or 0) > idle.since):
+            takes_turns = key[0] is not idle.successor[0] and not _has_given_way(key[0], idle.successor[0])
+            if old is None or new is None or takes_turns:
                 del self._idle[key]
             elif not idle.is_harmless:
                 self._compare(step, key, idle, (rate_of(old), rate_of(new)))
@@ -90,36 +89,31 @@ class StaleScheduler(Rule):
         trained = [set(map(id, group["params"])) & models.parameter_ids for group in update.optimizer.param_groups]
         for tracked, optimizer in self.run.optimizers.live():
             for index, group in enumerate(optimizer.param_groups if tracked.owned else ()):
-                known = self._idle.get((tracked, index))
-                is_idle = (
-                    not trained[index]
-                    if tracked is stepping
-                    else (tracked.last_step or 0) < step.number - 1 or bool(tracked.dropped)
-                )
-                if is_idle and not (known and known.successor[0] is stepping):
+                is_idle = not trained[index] if tracked is stepping else _has_given_way(tracked, stepping)
+                if is_idle and (tracked, index) not in self._idle:
                     meant = schedules.parameters_meant(models, tracked, group)
                     heir = next((number for number, ids in enumerate(trained) if not meant.isdisjoint(ids)), None)
-                    if heir is not None and not (known and _group(known.successor)):
+                    if heir is not None:
                         rates = rate_of(group), rate_of(update.optimizer.param_groups[heir])
                         self._idle[tracked, index] = _Idle((stepping, heir), step.number, rates)
                         self.wake()
 
     def _compare(self, step: Step, key: _Group, idle: _Idle, rates: tuple[float, float]) -> None:
-        has_changed, idle.is_harmless, idle.rates = rates[0] != idle.rates[0], rates[1] != idle.rates[1], rates
+        idle.changes += rates[0] != idle.rates[0]
+        idle.is_harmless, idle.rates = rates[1] != idle.rates[1], rates
+        is_sure = idle.changes > 1 and key[0].last_step is not None and step.number - idle.since >= _IDLE_STEPS
         if idle.is_harmless:
             idle.finding = None
-        elif has_changed and not idle.finding and idle.changes < 2 and (idle.successor[0].last_step or 0) > idle.since:
-            idle.changes += 1
-            idle.finding = self._explain(step, key, idle)
+        elif idle.changes and not idle.finding and (is_sure or not idle.was_searched):
+            idle.finding, idle.was_searched = self._explain(step, key, idle, is_sure), True
 
-    def _explain(self, step: Step, key: _Group, idle: _Idle) -> Finding | None:
+    def _explain(self, step: Step, key: _Group, idle: _Idle, is_sure: bool) -> Finding | None:
         (old, index), new, run = key, idle.successor[0], self.run
         with schedules.search(run.search, run.optimizers, step.number) as found:
             own = [each for each in found if each.optimizer is old.reference()]
-            if old is not new and any(each.optimizer is new.reference() for each in found):
-                idle.is_harmless = True
-            if idle.is_harmless or (
-                idle.changes < 2 and not (own and old is not new and schedules.is_abandoned(run.search, own))
+            idle.is_harmless = old is not new and any(each.optimizer is new.reference() for each in found)
+            if idle.is_harmless or not (
+                is_sure or (own and old is not new and schedules.is_abandoned(run.search, own))
             ):
                 return None
             subject = own[0].path if own else "the schedule"
@@ -131,16 +125,19 @@ class StaleScheduler(Rule):
         else:
             old.schedule_runs_on = True
             message = f"{who} drives an optimizer that no longer steps"
-            fix = "call gradwatch.resync(), which points it at the new optimizer; or build a new scheduler with that"
+            fix = "give the schedule the new optimizer, or keep the old one and mend it with gradwatch.resync()"
         message += f", so {new.title} stays at a rate of {idle.rates[1]:.3g}"
-        return KIND.finding(
-            "warning", subject, message, fix=fix, site=site, notes=[f"that has been so since step {idle.since:,}"]
-        )
+        notes = [f"that has been so since step {idle.since:,}"]
+        return KIND.finding("warning", subject, message, fix=fix, site=site, notes=notes)
 
     def _publish(self) -> None:
         # The groups of one optimizer are one cause.
         found = ((key[0], each) for key, each in reversed(self._idle.items()))
         self.report({f"{old.number} {each.since}": each.finding for old, each in found if each.finding})
+
+
+def _has_given_way(old: TrackedOptimizer, new: TrackedOptimizer) -> bool:
+    return (old.last_step or 0) < (new.first_step or 0)
 
 
 def _group(key: _Group) -> dict[str, Any] | None:

@@ -1,16 +1,14 @@
 """Optimizer state is dropped, orphaned or on the wrong parameter."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.probes import frames, shapes, zeros
+from gradwatch.probes import frames, shapes
 from gradwatch.probes.holders import source
 from gradwatch.probes.tensors import is_tensor
-from gradwatch.probes.values import checksum
 from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Applied, Rule, Step, Update
 from gradwatch.tracking.back_off import BackOff
@@ -24,7 +22,7 @@ KIND = Kind(
     meaning=(
         "For 32 steps the optimizer began each one with no state, as when it is built inside the loop. Or a parameter "
         "was swapped in its group and its state stayed under the old tensor. Or a checkpoint's state, which is loaded "
-        "by position, went to other parameters of the same shape: a mask's pattern or the saved names show that."
+        "by position, went to other parameters of the same shape: the save, its names or a mask shows that."
     ),
     harm="Adam without its moments moves each weight by the full rate. With another's, its first steps are wrong.",
     before="for batch in loader:\n    optimizer = Adam(model.parameters())\n    ...",
@@ -33,9 +31,8 @@ KIND = Kind(
 )
 
 _STEPS = 32
-_MOST_SIBLINGS = 8
-# Of a moment where a mask is 0, against the rest of it.
-_DIED, _LIVES = 1e-3, 0.3
+# By then a second moment has been renewed too.
+_STEPS_MIXED = 1000
 
 
 @dataclass
@@ -43,6 +40,7 @@ class _Streak:
     """Of updates that began with no state."""
 
     step: int
+    names: list[str]
     count: int = 0
     is_open: bool = True
     finding: Finding | None = None
@@ -74,15 +72,16 @@ class StateLost(Rule):
                 self._look_for_mix_ups(step, update)
 
     def updated(self, step: Step, applied: Applied) -> None:
-        optimizer, name = applied.tracked.reference() if applied.tracked else None, next(iter(applied.parameters), "")
-        if not (streak := self._streaks.get(name)) or not streak.is_open or optimizer is None:
+        optimizer, key = applied.tracked.reference() if applied.tracked else None, next(iter(applied.parameters), "")
+        if not (streak := self._streaks.get(key)) or not streak.is_open or optimizer is None:
             return
-        streak.is_open = False
-        if not any(map(_remembers, optimizer.state.values())):
-            del self._streaks[name]
+        held, streak.is_open = applied.parameters, False
+        streak.names = [name for name in streak.names if _remembers(shapes.state_of(optimizer, held[name]))]
+        if not streak.names:
+            del self._streaks[key]
             self._pause.acquit(step.number)
         elif streak.count >= _STEPS and not streak.finding:
-            streak.finding = self._forgetful(applied, optimizer)
+            streak.finding = self._forgetful(applied, optimizer, streak.names)
         self._publish_streaks()
 
     def step_closed(self, step: Step) -> None:
@@ -100,29 +99,36 @@ class StateLost(Rule):
         self.report({}, "orphans")
 
     def _follow_streak(self, step: Step, update: Update) -> None:
-        name, optimizer = next(iter(update.parameters)), update.optimizer
+        key, optimizer, held = next(iter(update.parameters)), update.optimizer, update.parameters
+        streak = self._streaks.get(key)
+        if streak is None and not self._pause.is_due(step.number):
+            return
         # Adagrad makes its state when it is built.
         is_new = isinstance(optimizer, torch.optim.Adagrad) and update.tracked not in self._states
-        if any(optimizer.state.values()) and not is_new:
-            if self._streaks.pop(name, None):
-                self._publish_streaks()
-        elif name in self._streaks or (self._pause.is_due(step.number) and not self.ignores(name)):
-            streak = self._streaks.setdefault(name, _Streak(step.number))
-            streak.step, streak.count, streak.is_open = step.number, streak.count + 1, step.sampled
-            if streak.count <= _STEPS:
+        suspects = [name for name in (streak.names if streak else held) if name in held and held[name].requires_grad]
+        bare = [name for name in suspects if is_new or not shapes.state_of(optimizer, held[name])]
+        if bare := [name for name in bare if not self.ignores(name)]:
+            count, finding = (streak.count + 1, streak.finding) if streak else (1, None)
+            self._streaks[key] = _Streak(step.number, bare, count, step.sampled, finding)
+            if count <= _STEPS:
                 self.run.sampler.insist()
+        elif self._streaks.pop(key, None):
+            self._publish_streaks()
 
     def _publish_streaks(self) -> None:
         self.report({name: each.finding for name, each in self._streaks.items() if each.finding}, "streaks")
 
-    def _forgetful(self, applied: Applied, optimizer: Optimizer) -> Finding:
+    def _forgetful(self, applied: Applied, optimizer: Optimizer, parameters: Sequence[str]) -> Finding:
         assert applied.tracked
-        title, parameters, kind = applied.tracked.title, list(applied.parameters), type(optimizer).__name__
-        message = f"{title} begins every step with no state, so the moments of {names(parameters)} never build up"
+        title, kind = applied.tracked.title, type(optimizer).__name__
+        message = f"{title} begins every step with no state for {names(parameters)}, so no moments build up"
         fix = "build the optimizer once, before the loop; to change its rate, set `lr` in its param_groups"
         site = self._call_of(kind, applied.site)
         if applied.tracked.joined_step <= self.run.graphs.round - _STEPS // 2:
             fix, site = "stop clearing or reloading its state in the loop", applied.site
+            if self.run.models.round_of(parameters):
+                fix = "change the values in place, under no_grad, and do not make a new Parameter in each step"
+                site = self.run.models.provenance(parameters, site).site
         return KIND.finding("warning", parameters[0], message, fix=fix, site=site)
 
     def _look_for_orphans(self, update: Update) -> None:
@@ -148,8 +154,8 @@ class StateLost(Rule):
 
     def _look_for_mix_ups(self, step: Step, update: Update) -> None:
         """Once for each state that is loaded."""
-        pairs = [*self._by_saved_names(update), *_by_masks(update, self.run.models.buffers())]
-        if pairs := [pair for pair in dict.fromkeys(pairs) if not self.ignores(pair[0])]:
+        pairs = self.run.mix_ups.find(update.optimizer, update.parameters)
+        if pairs := [pair for pair in pairs if not self.ignores(pair[0])]:
             (name, other), title = pairs[0], update.tracked.title
             message = f"{title} has given `{name}` the state of `{other}`"
             message += f"; likewise {names([each for each, _ in pairs[1:]])}" if len(pairs) > 1 else ""
@@ -159,18 +165,8 @@ class StateLost(Rule):
             self.report(
                 {str(step.number): KIND.finding("warning", name, message, fix=fix, site=site, notes=notes)}, "mixed"
             )
-            # By then a second moment has been renewed too.
-            self._mixed_until = step.number + 1000
-            self.wake(after=1000)
-
-    def _by_saved_names(self, update: Update) -> Iterator[tuple[str, str]]:
-        groups, held = update.optimizer.param_groups, update.parameters
-        saved = [pair for group in groups for pair in zip(group.get("param_names", ()), group["params"], strict=False)]
-        actual = {id(tensor): name for name, tensor in held.items()}
-        # Layers that have moved since keep their old names there.
-        if {name for name, _ in saved} == held.keys() and not any(name in self.run.models.edits for name in held):
-            alike = ((name, each) for name, each in saved if held[name].shape == each.shape and id(each) in actual)
-            yield from ((actual[id(each)], name) for name, each in alike if held[name] is not each)
+            self._mixed_until = step.number + _STEPS_MIXED
+            self.wake(after=_STEPS_MIXED)
 
     def _call_of(self, word: str, fallback: Site | None) -> Site | None:
         """The likeliest call of it: on an optimizer, in a function that is running, and late."""
@@ -188,30 +184,3 @@ class StateLost(Rule):
 def _remembers(state: object) -> bool:
     """A count of steps is nothing to lose."""
     return isinstance(state, dict) and any(is_tensor(each) and key != "step" for key, each in state.items())
-
-
-def _by_masks(update: Update, buffers: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
-    """No gradient reaches a masked weight, so its moment dies there. Here a sibling's has, and its own has not."""
-    held, optimizer = update.parameters, update.optimizer
-    masks = zeros.masks(held, buffers)
-    for name, mask in masks.items():
-        if (_share_under(mask, optimizer, held[name]) or 0) > _LIVES:
-            layer = name.rpartition(".")[0]
-            siblings = [key for key, each in held.items() if each.shape == mask.shape and key != name]
-            for other in sorted(siblings, key=lambda key: not key.startswith(layer))[:_MOST_SIBLINGS]:
-                is_masked_alike = other in masks and torch.equal(masks[other], mask)
-                share = None if is_masked_alike else _share_under(mask, optimizer, held[other])
-                if share is not None and share < _DIED:
-                    yield name, other
-                    break
-
-
-def _share_under(mask: Tensor, optimizer: Optimizer, tensor: Tensor) -> float | None:
-    state = shapes.state_of(optimizer, tensor)
-    moment = state.get("exp_avg", state.get("momentum_buffer"))
-    if not is_tensor(moment) or moment.shape != mask.shape or not (checksum(moment) and checksum(mask)):
-        return None
-    sizes, is_masked = moment.flatten()[:4096].abs().cpu().double(), mask.flatten()[:4096].cpu() == 0
-    if min(int(is_masked.sum()), int((~is_masked).sum())) < 4 or not sizes[~is_masked].median():
-        return None
-    return float(sizes[is_masked].median() / sizes[~is_masked].median())

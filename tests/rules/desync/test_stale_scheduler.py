@@ -49,7 +49,7 @@ def test_a_schedule_by_hand_sets_the_old_group(watched, faulty):
     replace_units(model, [0, 1, 2])
     opt.param_groups[0]["params"].pop()
     opt.add_param_group({"params": model.parameters()})
-    for index in range(20):
+    for index in range(50):
         opt.param_groups[0 if faulty else 1]["lr"] = 0.9**index / 100
         step(model, opt)
     expect(watch, faulty, "stale_scheduler", "the schedule", "opt.step()")
@@ -67,3 +67,14 @@ def test_a_schedule_that_has_ended_and_optimizers_that_take_turns():
     train(model, second, 40)
     assert not alarms(watch)
     assert not watch.resync().schedulers_moved
+
+
+def test_a_scheduled_optimizer_that_steps_now_and_then():
+    model = mlp()
+    often, seldom = torch.optim.Adam(model.parameters()), torch.optim.Adam(model.parameters())
+    decay = ExponentialLR(seldom, 0.99)
+    watch = gradwatch.attach(model, [often, seldom])
+    for index in range(1, 160):
+        step(model, often if index % 50 else seldom)
+        decay.step()
+    assert not alarms(watch)

@@ -64,3 +64,27 @@ def test_saved_names_show_a_resume_in_another_order(faulty):
     opt.load_state_dict(saved.state_dict())
     train(model, opt, 2)
     expect(watch, faulty, "state_lost", "right.weight", "opt.load_state_dict")
+
+
+def test_a_save_that_was_seen_shows_a_resume_in_another_order(faulty):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 2))
+    opt = torch.optim.Adam(model.parameters())
+    watch = gradwatch.attach(model, opt)
+    train(model, opt, 3)
+    saved = opt.state_dict()
+    opt = torch.optim.Adam(
+        [each for index in ([1, 0, 2] if faulty else [0, 1, 2]) for each in model[index].parameters()]
+    )
+    opt.load_state_dict(saved)
+    train(model, opt, 2)
+    expect(watch, faulty, "state_lost", "0.weight", "opt.load_state_dict")
+
+
+def test_one_parameter_is_made_anew_in_each_step(watched, faulty):
+    model, opt, watch = watched
+    for _ in range(40):
+        state = opt.state.pop(model.head.bias, {})
+        opt.param_groups[0]["params"][-1] = model.head.bias = nn.Parameter(model.head.bias.detach().clamp(-1, 1))
+        opt.state[model.head.bias] = {} if faulty else state
+        step(model, opt)
+    expect(watch, faulty, "state_lost", "head.bias", "model.head.bias =")
