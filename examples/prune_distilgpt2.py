@@ -59,7 +59,8 @@ class Job:
         unused = torch.ones(len(table.weight)).index_fill(0, self.batches.unique(), 0)
         words = unused.argsort(stable=True)[: len(unused) * 3 // 4].sort().values
         model.lm_head.weight = table.weight = nn.Parameter(table.weight.detach()[words])
-        model.config.vocab_size = model.lm_head.out_features = table.num_embeddings = len(words)
+        model.lm_head.out_features = table.num_embeddings = len(words)
+        model.config.vocab_size = self.average.config.vocab_size = len(words)
         self.batches = torch.searchsorted(words, self.batches)
         for block in model.transformer.h:
             wide, narrow = block.mlp.c_fc, block.mlp.c_proj

@@ -70,7 +70,7 @@ class MixUps:
 def _by_saves(optimizer: Optimizer, held: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
     signs = _signs(optimizer, held) if _saves else {}
     now = dict(zip(signs, torch.stack([*signs.values()]).tolist(), strict=True)) if signs else {}
-    for owners, saved in list(_saves) if now else ():
+    for owners, saved in list(_saves)[::-1] if now else ():
         values = saved.tolist()
         # All of it must be that very state, and each number one parameter's alone.
         if sorted(values) == sorted(now.values()):
@@ -81,6 +81,7 @@ def _by_saves(optimizer: Optimizer, held: Mapping[str, Tensor]) -> Iterator[tupl
                 other, identity = owner.get(value, (None, 0))
                 if other in plain and plain[other] != name and identity != id(held[name]):
                     yield from [(name, plain[other])] * (held[plain[other]].shape == held[name].shape)
+            return
 
 
 def _signs(optimizer: Optimizer, held: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -158,8 +158,8 @@ def test_the_next_steps_equal_those_of_a_twin_that_was_cut_by_hand(make, rounds)
             assert len(operations) > 1 or not done.state_reset, done
             for name in (*done.state_reset, *done.added):
                 twin.opt.state.pop(twin.model.get_parameter(name), None)
-            for name in done.copies_reset:
-                twin.average.get_parameter(name).copy_(twin.model.get_parameter(name).detach())
+            for name in (*done.copies_reset, *done.state_reset):
+                twin.average.get_parameter(name).copy_(job.average.get_parameter(name))
             for each in (job, twin):
                 if resumes:
                     each.resume()
