@@ -6,7 +6,7 @@ Nothing here refers to a tensor, so any thread may read it. Unknown is None, nev
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from gradwatch.wording import names, printable
@@ -121,7 +121,7 @@ class ShapeChange:
     new_shape: Shape | None
     is_buffer: bool = False
     # `file:line` of the assignment, where one was heard.
-    location: str | None = None
+    location: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

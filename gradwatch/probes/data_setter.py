@@ -39,7 +39,9 @@ def patch(on_resize: Callable[[Tensor, Tensor], None]) -> Callable[[], None]:
 def _values_if_resized(parameter: Tensor, value: object) -> Tensor | None:
     """Reading `.data` is an operator, which a dispatch mode or a tracer would see."""
     with _without_overrides():
-        if not is_tensor(value) or value.is_nested or parameter.is_nested or read_shape(value) == read_shape(parameter):
+        if not is_tensor(value) or value.is_nested or parameter.is_nested or nn.parameter.is_lazy(parameter):
+            return None
+        if read_shape(value) == read_shape(parameter):
             return None
         is_plain = storage_of(value) is not None or not value.numel()
         return read_data(parameter) if is_plain and not dispatch_modes() else None

@@ -25,6 +25,8 @@ from gradwatch.tracking.models import Models
 Shadow = nn.Module | dict[str, Tensor] | list[Tensor]
 
 _SAMPLE = 256
+# A copy with more shares some name with its model.
+_FEW_TENSORS = 16
 
 
 @dataclass
@@ -157,10 +159,14 @@ def _as_module(shadow: Any, models: Models, survivors: Survivors) -> Iterator[Mi
         (shadow,) = shadow._modules.values()
     theirs, modules = shadows.parameters_of(shadow).keys(), dict(named_modules(shadow))
     for prefix, original in models.modules():
-        alike = theirs and id(original) not in own and type(original).__name__.endswith(type(shadow).__name__)
+        # A parametrization gives its layer a class of its own, named after the old one.
+        alike = id(original) not in own and type(original).__name__.endswith(type(shadow).__name__)
+        alike = (
+            alike and not theirs.isdisjoint(shadows.parameters_of(original)) if len(theirs) > _FEW_TENSORS else alike
+        )
         for layout in (lineage.now, *reversed(lineage.earlier)) if alike else ():
             former = prefix if (known := layout.name_of(original)) is None else known
-            if layout.parameters_under(former).keys() != theirs:
+            if not theirs or layout.parameters_under(former).keys() != theirs:
                 continue
             successors = ((lineage.successor(join(former, name), layout), each) for name, each in modules.items())
             layers = {name: each for name, each in successors if name is not None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from gradwatch.repair.members import Members, Planner, Said
 from gradwatch.repair.state import Heir
 from gradwatch.repair.survivors import Survivors
 from gradwatch.tracking.models import Models
+from gradwatch.tracking.optimizers import TrackedOptimizer
 from gradwatch.tracking.run import Run
 from gradwatch.wording import agree, names
 
@@ -78,7 +80,7 @@ class _Plan:
         self._parameters = parameters = run.models.parameters()
         self._planner = planner = Planner(run.models, parameters, said)
         self._schedulers = schedulers.left_behind(run, step)
-        self._members = [planner.plan(*pair) for pair in run.optimizers.live() if pair[0].owned]
+        self._members = [planner.plan(*pair) for pair in run.optimizers.live() if pair[0].owned and _is_ours(pair[0])]
         planner.place_newcomers(self._members)
         planner.keep_order(self._members)
         for old, heirs in (pair for members in self._members for pair in members.successions):
@@ -135,6 +137,16 @@ class _Plan:
                 for key in list(shapes.state_elsewhere(optimizer, tensor)):
                     optimizer.state[tensor][key] = optimizer.state[tensor][key].to(tensor.device)
                     self._said["state_moved"].append(name)
+
+
+def _is_ours(tracked: TrackedOptimizer) -> bool:
+    """Another thread's optimizer may be in the middle of a step."""
+    thread = tracked.thread
+    if thread is None or thread is threading.current_thread() or not thread.is_alive():
+        return True
+    if tracked.dropped:
+        say(f"gradwatch: resync() left {tracked.title} alone, since another thread steps it; call it there")
+    return False
 
 
 def _is_pinned(tensor: Tensor, former_shape: Shape) -> bool:

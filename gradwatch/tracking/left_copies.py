@@ -21,6 +21,7 @@ from gradwatch.tracking.search import Searcher
 Outline = list[tuple[str, Shape | None]]
 
 _MOST_COPIES = 16
+_MOST_PARTS = 32
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _former_outlines(models: Models) -> Iterator[tuple[str, Outline, Outline]]:
         parts = [name.split(".") for name in changed]
         # A copy of a single layer inside the model is too like any other layer.
         prefixes = {".".join(each[:depth]) for each in parts for depth in range(min(len(each) - 1, 3))}
-        for prefix in prefixes | {view.prefix for view in models.views}:
+        for prefix in sorted(prefixes | {view.prefix for view in models.views}, key=len)[:_MOST_PARTS]:
             module = lineage.now.module(prefix)
             if module is not None and (former := layout.name_of(module)) is not None:
                 then, now = _under(layout, former), _under(lineage.now, prefix)

@@ -1,13 +1,14 @@
 """The core faults are named on a device too, where backward runs on a thread of torch's own."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 from torch import nn
 
 import gradwatch
-from tests.kit import alarms
+from tests.kit import alarms, mlp, replace_units, slice_units
 from tests.memory_kit import Loop, found
 
 
@@ -156,3 +157,19 @@ def test_nan_between_samples_is_given_its_step(device, faulty):
         loop.run(30)
         found = [(each.kind, "in step 41" in each.message) for each in alarms(watch)]
     assert found == [("nonfinite_gradient", True)] * faulty
+
+
+@pytest.mark.parametrize("cut", [replace_units, slice_units])
+def test_resync_finds_the_rows_and_cuts_a_copy_on_the_device(device, cut):
+    model, keep = mlp().to(device.name), [7, 1, 4]
+    opt = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    average = copy.deepcopy(model)
+    with gradwatch.attach(model, opt) as watch:
+        model(torch.randn(8, 6).to(device.name)).sum().backward()
+        opt.step()
+        wanted = opt.state[model.head.weight]["momentum_buffer"].cpu()[:, keep]
+        cut(model, keep)
+        assert len(watch.resync(copies=[average]).state_carried) == 3
+    momentum = opt.state[model.head.weight]["momentum_buffer"]
+    assert momentum.device == average.head.weight.device == model.head.weight.device
+    assert torch.equal(momentum.cpu(), wanted)

@@ -1,6 +1,7 @@
 """`watch.resync()`, by example and by property."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -310,6 +311,16 @@ def test_the_function_mends_every_watch_or_none():
         gradwatch.resync(kept={"body.bias": {0: KEEP}})
     assert gradwatch.resync().state_carried
     assert all(every_parameter_trains(*job) for job in jobs)
+
+
+def test_another_threads_optimizer_is_left_to_that_thread(watched, caplog):
+    model, opt, watch = watched
+    with ThreadPoolExecutor(1) as trainer:
+        trainer.submit(train, model, opt, 2).result()
+        trainer.submit(replace_units, model, KEEP).result()
+        assert not gradwatch.resync()
+        assert "another thread steps it" in caplog.text
+        assert len(trainer.submit(watch.resync).result().state_carried) == 3
 
 
 def test_the_function_says_when_nothing_is_watched(caplog):

@@ -39,6 +39,7 @@ KIND = Kind(
 # The steps after a change at which the copies are looked at. Later, the gap doubles.
 _LOOKS = (0, 2, 8, 24)
 _SEARCH_SECONDS = 1
+_WRITES = re.compile(r"_\(|load_state_dict|update|\.data\b|\] *[+*]?=")
 _CLIPPED_STEPS = 8
 
 
@@ -57,7 +58,8 @@ class StaleCopy(Rule):
         self._edited: list[str] = []
         self._dropped: dict[int, Former] = {}
         self._clipped_until = 0
-        self._stale_list: Finding | None = None
+        # With the first parameter that it misses.
+        self._stale_list: tuple[str, Finding] | None = None
         self._stale_casts: Finding | None = None
 
     def model_changed(self, step: Step, changes: Sequence[ShapeChange]) -> None:
@@ -96,34 +98,26 @@ class StaleCopy(Rule):
     def closed(self, step: Step, error: BaseException | None) -> None:
         """An average of another shape fails in the user's own code, where no hook sees it."""
         clipping.release(self)
-        is_about_sizes = isinstance(error, RuntimeError) and re.search("size|shape", Failure("update", error).text)
-        if (
-            error
-            and is_about_sizes
-            and not any(frame.f_code.co_name == "_call_impl" for frame in frames.error_frames(error))
-        ):
-            site = frames.error_site(error)
+        if not isinstance(error, RuntimeError) or not re.search("size|shape", Failure("update", error).text):
+            return
+        site = frames.error_site(error)
+        in_forward = any(frame.f_code.co_name == "_call_impl" for frame in frames.error_frames(error))
+        if site and not in_forward and _WRITES.search(site.source):
             self._copies = {key: (replace(copy, site=site), True) for key, (copy, _) in list(self._copies.items())[:1]}
             self._publish_copies()
 
     def see_clipping(self, step: Step, tensors: Sequence[Tensor]) -> None:
         models, given = self.run.models, set(map(id, tensors))
-        # Where the optimizer holds them too, it is a `stale_parameter`.
-        held = {
-            key
-            for tracked in self.run.optimizers.holding(given)
-            if tracked.last_step == step.number - 1
-            for key in tracked.held
-        }
-        stale = [key for key in given - models.parameter_ids if key in self._dropped]
+        stale = {key for key in given - models.parameter_ids if key in self._dropped}
         heirs = [pair for key in stale for pair in models.lineage.heirs(self._dropped[key]).items()]
         missed = sorted(name for name, each in heirs if id(each) not in given and gradient_of(each) is not None)
-        if not missed or any(map(self.ignores, missed)):
-            if not given.isdisjoint(models.parameter_ids):
-                self._stale_list = None
-        elif not self._stale_list and held.isdisjoint(stale):
-            self._stale_list = self._explain_list(set(stale), missed)
-        self.report({"list": self._stale_list} if self._stale_list else {}, "list")
+        # Where the optimizer holds them too, it is a `stale_parameter`.
+        is_optimizers = any(each.last_step == step.number - 1 for each in self.run.optimizers.holding(stale))
+        if missed and not (self._stale_list or is_optimizers or any(map(self.ignores, missed))):
+            self._stale_list = missed[0], self._explain_list(stale, missed)
+        elif self._stale_list and id(models.by_every_name().get(self._stale_list[0])) in given:
+            self._stale_list = None
+        self.report({"list": self._stale_list[1]} if self._stale_list else {}, "list")
 
     def _explain_list(self, stale: set[int], missed: Sequence[str]) -> Finding:
         met: list[Trail] = []

@@ -80,7 +80,9 @@ class StateLost(Rule):
         if not streak.names:
             del self._streaks[key]
             self._pause.acquit(step.number)
-        elif streak.count >= _STEPS and not streak.finding:
+        elif streak.count < _STEPS:
+            self.run.sampler.insist()
+        elif not streak.finding:
             streak.finding = self._forgetful(applied, optimizer, streak.names)
         self._publish_streaks()
 
@@ -101,16 +103,17 @@ class StateLost(Rule):
     def _follow_streak(self, step: Step, update: Update) -> None:
         key, optimizer, held = next(iter(update.parameters)), update.optimizer, update.parameters
         streak = self._streaks.get(key)
-        if streak is None and not self._pause.is_due(step.number):
+        is_unknown = update.tracked not in self._states
+        if streak is None and not (self._pause.is_due(step.number) and (step.sampled or is_unknown)):
             return
         # Adagrad makes its state when it is built.
-        is_new = isinstance(optimizer, torch.optim.Adagrad) and update.tracked not in self._states
+        is_new = isinstance(optimizer, torch.optim.Adagrad) and is_unknown
         suspects = [name for name in (streak.names if streak else held) if name in held and held[name].requires_grad]
         bare = [name for name in suspects if is_new or not shapes.state_of(optimizer, held[name])]
         if bare := [name for name in bare if not self.ignores(name)]:
             count, finding = (streak.count + 1, streak.finding) if streak else (1, None)
             self._streaks[key] = _Streak(step.number, bare, count, step.sampled, finding)
-            if count <= _STEPS:
+            if count <= _STEPS and not step.sampled:  # only a sample shows whether the update left any state
                 self.run.sampler.insist()
         elif self._streaks.pop(key, None):
             self._publish_streaks()

@@ -48,15 +48,12 @@ class UntiedParameter(Rule):
         if self._judged == self._generation:
             return
         self._judged, lineage = self._generation, self.run.models.lineage
-        apart = [
-            (tie, number, heirs)
-            for tie, number in self._ties
-            if len({*map(id, (heirs := lineage.heirs(tie)).values())}) > 1
-        ]
-        self._ties = [(tie, number) for tie, number, _ in apart]
+        ties, self._ties = self._ties, []
         groups: dict[str, list[tuple[Former, Mapping[str, Tensor]]]] = {}
-        for tie, number, heirs in apart:
-            if not any(map(self.ignores, heirs)):
+        for tie, number in ties:
+            heirs = lineage.heirs(tie)
+            if len(set(map(id, heirs.values()))) > 1 and not any(map(self.ignores, heirs)):
+                self._ties.append((tie, number))
                 groups.setdefault(f"{number} {_looks_meant(tie, heirs)}", []).append((tie, heirs))
         self.report({cause: self._finding(group) for cause, group in groups.items()})
 
@@ -72,7 +69,6 @@ class UntiedParameter(Rule):
 
 
 def _looks_meant(tie: Former, heirs: Mapping[str, Tensor]) -> bool:
-    kept_original = tie.identity in map(id, heirs.values()) and all(
-        shape_of(each) == tie.shape for each in heirs.values()
-    )
-    return kept_original or not any(each.requires_grad for each in heirs.values())
+    tensors = heirs.values()
+    kept_original = tie.identity in map(id, tensors) and all(shape_of(each) == tie.shape for each in tensors)
+    return kept_original or not any(each.requires_grad for each in tensors)

@@ -105,3 +105,14 @@ def test_a_generators_cast_outlives_the_critics_steps():
             critic(given).sum().backward()
             opt.step()
     assert not alarms(watch)
+
+
+def test_a_teacher_is_not_blamed_for_another_size_error():
+    model = mlp()
+    opt, teacher = torch.optim.Adam(model.parameters()), copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="must match"), gradwatch.attach(model, opt) as watch:
+        replace_units(model, KEEP)
+        watch.resync()
+        step(model, opt)
+        print(teacher(torch.ones(6)) - torch.ones(3))
+    assert not alarms(watch)
