@@ -2,7 +2,9 @@
 
 import importlib.util
 import linecache
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -93,6 +95,8 @@ LINES = {
 }
 # What else is wrong in a loop.
 ALSO = {"both_optimizers_own_generator": "untracked_parameter"}
+# Shared pages are measured less often the larger the process is, and the tests' own is too large for so short a loop.
+ALONE = {"workers_copy_annotation_objects"}
 
 
 def play(path, watch, *arguments):
@@ -130,6 +134,14 @@ def cases(*folders):
 
 @cases("core", "faulty")
 def test_fault_is_named_and_located_and_training_is_unchanged(path):
+    if path.stem in ALONE:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(check_fault, path).result()
+    else:
+        check_fault(path)
+
+
+def check_fault(path):
     loop, found, outcome, _ = play(path, True, True)
     found = [each for each in found if each.kind != ALSO.get(path.stem)]
     assert len(found) == 1, "\n".join(map(str, found))
