@@ -76,6 +76,16 @@ def replaced_parameter(loop, faulty):
     loop.run(50)
 
 
+def cached_cast(loop, faulty):
+    """What autocast does when its block spans the updates. The stand-in has no autocast of its own."""
+    weight = loop.model[0].weight
+    half = weight.bfloat16()
+    loop.model[0].register_forward_hook(
+        lambda layer, inputs, _: inputs[0] @ (half if faulty else weight.bfloat16()).float().T + layer.bias
+    )
+    loop.run(100)
+
+
 FAULTS = [
     (summed_loss, "graph_leak", "epoch_total", False),
     (validation_with_graphs, "graph_leak", "scores", False),
@@ -84,6 +94,7 @@ FAULTS = [
     (old_state, "state_mismatch", "0.weight", True),
     (old_graph, "stale_graph", "last_loss", True),
     (replaced_parameter, "stale_parameter", "0.weight", False),
+    (cached_cast, "stale_copy", "0.weight", False),
 ]
 
 
