@@ -154,6 +154,8 @@ def test_rocm_goes_by_the_name_of_cuda_and_has_no_nvml(cuda, monkeypatch):
     cuda.gpus[0].use(GiB)
     assert in_use(()).has_nvml
     monkeypatch.setattr(torch.version, "hip", "6.2")
+    # torch 2.4 takes pynvml for amdsmi.
+    monkeypatch.setattr(torch.cuda, "_HAS_PYNVML", False)
     assert (read_one().device, in_use(()).has_nvml) == ("cuda:0", False)
 
 
