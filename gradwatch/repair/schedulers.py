@@ -40,7 +40,7 @@ def left_behind(run: Run, step: int) -> list[Move]:
                 is_like = type(new) is type(old) and len(new.param_groups) == len(meant) and id(new) not in driven
                 theirs = (schedules.parameters_meant(models, other, group) for group in new.param_groups)
                 if is_like and all(ours and ours <= held for ours, held in zip(meant, theirs, strict=True)):
-                    if tracked.schedule_runs_on or schedules.is_abandoned(run.search, own):
+                    if tracked.schedule_runs_on or schedules.is_abandoned(run.search, own, has_waited=False):
                         moves += (Move(each.scheduler, each.path, new, tracked.schedule_runs_on) for each in own)
                     break
     return moves

@@ -55,10 +55,11 @@ def find(models: Models, optimizers: Optimizers, searcher: Searcher) -> list[Lef
         modules = [tensors for trail, tensors, _ in met if issubclass(type(trail.value), nn.Module)]
         rivals = [tensors for tensors in modules if _trains(tensors, memory)]
         found = []
+        in_modules = storage_keys([*parameters.values(), *(each for tensors in modules for each in tensors.values())])
         for trail, tensors, now in met:
-            # A state_dict() shares the model's memory, and a model that trains by itself is no copy.
+            # A state_dict() shares the memory of the model or of a copy, and a model that trains by itself is no copy.
             is_container = not issubclass(type(trail.value), nn.Module)
-            shares = is_container and not storage_keys(parameters.values()).isdisjoint(storage_keys(tensors.values()))
+            shares = is_container and not in_modules.isdisjoint(storage_keys(tensors.values()))
             if not (shares or _trains(tensors, memory) or any(_follows(tensors, rival) for rival in rivals)):
                 line, values = searcher.origin(search, trail), tuple(map(checksum, some_of(list(tensors.values()), 8)))
                 pairs = zip(_outline(tensors), [*now, *[None] * len(tensors)], strict=False)

@@ -57,10 +57,13 @@ def _is_scheduler(kind: type) -> bool:
     return "zero_grad" not in methods and (is_named_so or not methods.isdisjoint(("get_lr", "get_last_lr")))
 
 
-def is_abandoned(searcher: Searcher, own: Sequence[Schedule]) -> bool:
-    """Whether nothing but these schedulers leads to their optimizer, so that it will never step again."""
+def is_abandoned(searcher: Searcher, own: Sequence[Schedule], has_waited: bool) -> bool:
+    """Whether nothing but these schedulers leads to their optimizer, so that it will never step again.
+
+    A large heap is never searched to its end. After a wait, it is enough that nothing near does.
+    """
     with searcher.search(wanted={id(each.scheduler) for each in own}) as found:
-        return found.complete and not any(each is own[0].optimizer for each in found.optimizers)
+        return (found.complete or has_waited) and not any(each is own[0].optimizer for each in found.optimizers)
 
 
 def parameters_meant(models: Models, tracked: TrackedOptimizer, group: dict[str, Any]) -> set[int]:

@@ -41,7 +41,8 @@ class _Idle:
     since: int
     rates: tuple[float, float]
     changes: int = 0
-    was_searched: bool = False
+    # Whether it had waited, at the last search.
+    searched: bool | None = None
     # The successor has a schedule of its own.
     is_harmless: bool = False
     finding: Finding | None = None
@@ -101,19 +102,20 @@ class StaleScheduler(Rule):
     def _compare(self, step: Step, key: _Group, idle: _Idle, rates: tuple[float, float]) -> None:
         idle.changes += rates[0] != idle.rates[0]
         idle.is_harmless, idle.rates = rates[1] != idle.rates[1], rates
-        is_sure = idle.changes > 1 and key[0].last_step is not None and step.number - idle.since >= _IDLE_STEPS
+        has_waited = idle.changes > 1 and step.number - idle.since >= _IDLE_STEPS
         if idle.is_harmless:
             idle.finding = None
-        elif idle.changes and not idle.finding and (is_sure or not idle.was_searched):
-            idle.finding, idle.was_searched = self._explain(step, key, idle, is_sure), True
+        elif idle.changes and not idle.finding and idle.searched != has_waited:
+            idle.finding, idle.searched = self._explain(step, key, idle, has_waited), has_waited
 
-    def _explain(self, step: Step, key: _Group, idle: _Idle, is_sure: bool) -> Finding | None:
+    def _explain(self, step: Step, key: _Group, idle: _Idle, has_waited: bool) -> Finding | None:
         (old, index), new, run = key, idle.successor[0], self.run
+        is_sure = has_waited and old.last_step is not None
         with schedules.search(run.search, run.optimizers, step.number) as found:
             own = [each for each in found if each.optimizer is old.reference()]
             idle.is_harmless = old is not new and any(each.optimizer is new.reference() for each in found)
             if idle.is_harmless or not (
-                is_sure or (own and old is not new and schedules.is_abandoned(run.search, own))
+                is_sure or (own and old is not new and schedules.is_abandoned(run.search, own, has_waited))
             ):
                 return None
             subject = own[0].path if own else "the schedule"

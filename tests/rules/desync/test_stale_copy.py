@@ -14,9 +14,9 @@ KEEP = [7, 1, 4, 10]
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_an_average_that_skips_what_does_not_fit(watched, faulty, as_dict):
     def fit(steps):
+        held = average if as_dict else average.state_dict()
         for _ in range(steps):
             step(model, opt)
-            held = average if as_dict else average.state_dict()
             for name, weight in model.state_dict().items():
                 if held[name].shape == weight.shape:
                     held[name].lerp_(weight, 0.1)

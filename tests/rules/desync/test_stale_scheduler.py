@@ -8,7 +8,7 @@ from tests.kit import alarms, expect, mlp, replace_units, step, train
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of", "ignore:Seems like")
 
 
-def fit(model, opt, schedule, steps=20):
+def fit(model, opt, schedule, steps=40):
     for _ in range(steps):
         step(model, opt)
         schedule.step()
@@ -28,11 +28,18 @@ def test_the_optimizer_is_rebuilt_and_resync_moves_the_schedule(faulty):
     if expect(watch, faulty, "stale_scheduler", "decay", "decay = ExponentialLR"):
         assert watch.resync().schedulers_moved == ("decay",)
         fit(model, opt, decay)
-        assert opt.param_groups[0]["lr"] == pytest.approx(1e-3 * 0.9**60)
+        assert opt.param_groups[0]["lr"] == pytest.approx(1e-3 * 0.9**120)
         assert watch.findings[0].resolved_step
 
 
-def test_it_was_rebuilt_before_its_first_step(faulty):
+def tree(depth):
+    return [tree(depth - 1), tree(depth - 1)] if depth else [depth]
+
+
+@pytest.mark.parametrize("depth", [0, 17])
+def test_it_was_rebuilt_before_its_first_step(faulty, depth):
+    """The larger heap cannot be searched to its end."""
+    data = tree(depth)
     model = mlp()
     opt = torch.optim.SGD(model.parameters(), lr=0.01)
     cycle = OneCycleLR(opt, 0.1, total_steps=100)
@@ -41,6 +48,7 @@ def test_it_was_rebuilt_before_its_first_step(faulty):
     watch = gradwatch.attach(model)
     fit(model, opt, cycle)
     expect(watch, faulty, "stale_scheduler", "cycle", "cycle = OneCycleLR")
+    del data
 
 
 def test_a_schedule_by_hand_sets_the_old_group(watched, faulty):
