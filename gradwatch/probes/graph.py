@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -111,6 +112,14 @@ def saved_tensors(nodes: Iterable[Node]) -> Iterator[Tensor]:
                 # None once freed; under checkpointing or pack hooks, whatever the hook returned.
                 if is_tensor(data := slot.data):
                     yield data
+
+
+def estimate_saved_bytes(nodes: Iterable[Node]) -> int:
+    """Where saved tensors cannot be read: an operation that saves any is taken to save as much as it makes."""
+    savers = (node for node in nodes if any(saved_slots(node)))
+    return sum(
+        math.prod(shape) * node._input_metadata[0].dtype.itemsize for node in savers if (shape := output_shape(node))
+    )
 
 
 def unpack_errors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor | None, str]]:

@@ -105,7 +105,8 @@ class GraphLeak(Rule):
         tally = Tally(storage_keys(self.run.models.parameters().values()))
         for tensor in graph.saved_tensors(walk.nodes):
             tally.add(tensor)
-        return tally.bytes.total() // max(len(walk.marks(self.run.graphs.marks.key)), 1)
+        saved = tally.bytes.total() if graph.READS_SAVED else graph.estimate_saved_bytes(walk.nodes)
+        return saved // max(len(walk.marks(self.run.graphs.marks.key)), 1)
 
     def graph_walked(self, step: Step, walk: graph.Walk) -> None:
         """A ctx that holds its own output can be reached from no variable, only from a graph in use."""

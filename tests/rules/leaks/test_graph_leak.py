@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import gradwatch
+from gradwatch.probes import graph
 from tests.kit import alarms, expect, loss_of, mlp, step, train
 from tests.support import needs_saved_tensors
 
@@ -460,3 +461,20 @@ def test_a_second_loss_that_comes_only_between_samples(faulty, comes_first):
         opt.step()
     assert watch.latest.retained_graphs == (48 if faulty else 1)
     expect(watch, faulty, "graph_leak", "penalties", "penalties.append")
+
+
+def test_batches_in_training_mode_are_sized_where_saved_tensors_cannot_be_read(monkeypatch, faulty):
+    model = nn.Sequential(nn.Linear(16, 1024), nn.ReLU(), nn.Linear(1024, 1))
+    opt, rows = torch.optim.Adam(model.parameters()), torch.randn(384, 16)
+    if graph.output_shape(model(rows).grad_fn) is None:
+        pytest.skip("this torch does not give the shapes of outputs")
+    monkeypatch.setattr(graph, "READS_SAVED", False)
+    with gradwatch.attach(model, opt) as watch:
+        model(rows).sum().backward()
+        opt.step()
+        scores = []
+        for _ in range(100):
+            scores.append(model(rows).mean())
+        if not faulty:
+            sum(scores).backward()
+    expect(watch, faulty, "graph_leak", "scores", "scores.append")
