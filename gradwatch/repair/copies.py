@@ -158,15 +158,17 @@ def _as_module(shadow: Any, models: Models, survivors: Survivors) -> Iterator[Mi
     while type(shadow) not in kinds and len(shadow._modules) == 1:
         (shadow,) = shadow._modules.values()
     theirs, modules = shadows.parameters_of(shadow).keys(), dict(named_modules(shadow))
+    if not theirs:
+        return
     for prefix, original in models.modules():
         # A parametrization gives its layer a class of its own, named after the old one.
-        alike = id(original) not in own and type(original).__name__.endswith(type(shadow).__name__)
-        alike = (
-            alike and not theirs.isdisjoint(shadows.parameters_of(original)) if len(theirs) > _FEW_TENSORS else alike
-        )
-        for layout in (lineage.now, *reversed(lineage.earlier)) if alike else ():
+        if id(original) in own or not type(original).__name__.endswith(type(shadow).__name__):
+            continue
+        if len(theirs) > _FEW_TENSORS and theirs.isdisjoint(shadows.parameters_of(original)):
+            continue
+        for layout in (lineage.now, *reversed(lineage.earlier)):
             former = prefix if (known := layout.name_of(original)) is None else known
-            if not theirs or layout.parameters_under(former).keys() != theirs:
+            if layout.parameters_under(former).keys() != theirs:
                 continue
             successors = ((lineage.successor(join(former, name), layout), each) for name, each in modules.items())
             layers = {name: each for name, each in successors if name is not None}

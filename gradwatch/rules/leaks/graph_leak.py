@@ -102,11 +102,13 @@ class GraphLeak(Rule):
     def _saved_bytes(self, outputs: Sequence[Node]) -> int:
         """Of one batch, and not of those before it that a carried state leads to."""
         walk = graph.walk(outputs, _NODES_SIZED)
+        batches = max(len(walk.marks(self.run.graphs.marks.key)), 1)
+        if not graph.READS_SAVED:
+            return graph.estimate_saved_bytes(walk.nodes) // batches
         tally = Tally(storage_keys(self.run.models.parameters().values()))
         for tensor in graph.saved_tensors(walk.nodes):
             tally.add(tensor)
-        saved = tally.bytes.total() if graph.READS_SAVED else graph.estimate_saved_bytes(walk.nodes)
-        return saved // max(len(walk.marks(self.run.graphs.marks.key)), 1)
+        return tally.bytes.total() // batches
 
     def graph_walked(self, step: Step, walk: graph.Walk) -> None:
         """A ctx that holds its own output can be reached from no variable, only from a graph in use."""
