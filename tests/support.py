@@ -35,6 +35,13 @@ def needs_saved_tensors():
         pytest.skip(reason)
 
 
+def needs_output_shapes():
+    import torch
+
+    if not hasattr(torch.ones(1, requires_grad=True).neg().grad_fn, "_input_metadata"):
+        pytest.skip(f"torch {torch.__version__} does not give the shapes of a node's outputs")
+
+
 def needs_cuda_function(name):
     import torch
 

@@ -11,7 +11,7 @@ import torch
 
 import gradwatch
 from tests.kit import alarms
-from tests.support import ROOT, needs_saved_tensors
+from tests.support import ROOT, needs_output_shapes, needs_saved_tensors
 
 LOOPS = ROOT / "tests/loops"
 # Quiet means nothing from a watch that saw no training.
@@ -97,8 +97,11 @@ LINES = {
 ALSO = {"both_optimizers_own_generator": "untracked_parameter"}
 # Shared pages are measured less often the larger the process is, and the tests' own is too large for so short a loop.
 ALONE = {"workers_copy_annotation_objects"}
-SIZED_BY_OUTPUTS = {"validation_in_train_mode_keeps_graphs"}
-NAMED_BY_SAVED_TENSORS = {"left_padding_masks_whole_row"}
+# What older torch may lack.
+NEEDS = {
+    "left_padding_masks_whole_row": needs_saved_tensors,
+    "validation_in_train_mode_keeps_graphs": needs_output_shapes,
+}
 
 
 def play(path, watch, *arguments):
@@ -136,12 +139,8 @@ def cases(*folders):
 
 @cases("core", "faulty")
 def test_fault_is_named_and_located_and_training_is_unchanged(path):
-    if path.stem in NAMED_BY_SAVED_TENSORS:
-        needs_saved_tensors()
-    if path.stem in SIZED_BY_OUTPUTS and not hasattr(
-        torch.ones(1, requires_grad=True).neg().grad_fn, "_input_metadata"
-    ):
-        pytest.skip("this torch gives neither saved tensors nor the shapes of outputs")
+    if path.stem in NEEDS:
+        NEEDS[path.stem]()
     if path.stem in ALONE:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(check_fault, path).result()

@@ -3,18 +3,25 @@ import torch
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 
 import gradwatch
+from gradwatch.tracking import search
 from tests.kit import alarms, expect, mlp, replace_units, step, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of", "ignore:Seems like")
 
 
-def fit(model, opt, schedule, steps=40):
+@pytest.fixture
+def whole_search(monkeypatch):
+    """A finding before 32 steps needs a search that ends, and the modules of all the other tests are in its way."""
+    monkeypatch.setattr(search, "_USER_SECONDS", 60)
+
+
+def fit(model, opt, schedule, steps=20):
     for _ in range(steps):
         step(model, opt)
         schedule.step()
 
 
-def test_the_optimizer_is_rebuilt_and_resync_moves_the_schedule(faulty):
+def test_the_optimizer_is_rebuilt_and_resync_moves_the_schedule(faulty, whole_search):
     model = mlp()
     opt = torch.optim.Adam(model.parameters())
     decay = ExponentialLR(opt, 0.9)
@@ -28,7 +35,7 @@ def test_the_optimizer_is_rebuilt_and_resync_moves_the_schedule(faulty):
     if expect(watch, faulty, "stale_scheduler", "decay", "decay = ExponentialLR"):
         assert watch.resync().schedulers_moved == ("decay",)
         fit(model, opt, decay)
-        assert opt.param_groups[0]["lr"] == pytest.approx(1e-3 * 0.9**120)
+        assert opt.param_groups[0]["lr"] == pytest.approx(1e-3 * 0.9**60)
         assert watch.findings[0].resolved_step
 
 
@@ -36,9 +43,11 @@ def tree(depth):
     return [tree(depth - 1), tree(depth - 1)] if depth else [depth]
 
 
-@pytest.mark.parametrize("depth", [0, 17])
-def test_it_was_rebuilt_before_its_first_step(faulty, depth):
+@pytest.mark.parametrize(("depth", "steps"), [(0, 20), (17, 40)])
+def test_it_was_rebuilt_before_its_first_step(request, faulty, depth, steps):
     """The larger heap cannot be searched to its end."""
+    if not depth:
+        request.getfixturevalue("whole_search")
     data = tree(depth)
     model = mlp()
     opt = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -46,7 +55,7 @@ def test_it_was_rebuilt_before_its_first_step(faulty, depth):
     if faulty:
         opt = torch.optim.SGD(model.parameters(), lr=0.01)
     watch = gradwatch.attach(model)
-    fit(model, opt, cycle)
+    fit(model, opt, cycle, steps)
     expect(watch, faulty, "stale_scheduler", "cycle", "cycle = OneCycleLR")
     del data
 

@@ -16,7 +16,7 @@ from torch import nn
 import gradwatch
 from gradwatch.probes import graph
 from tests.kit import alarms, expect, loss_of, mlp, step, train
-from tests.support import needs_saved_tensors
+from tests.support import needs_output_shapes, needs_saved_tensors
 
 
 def test_the_diagnosis_reads_as_documented(watched, caplog):
@@ -464,10 +464,9 @@ def test_a_second_loss_that_comes_only_between_samples(faulty, comes_first):
 
 
 def test_batches_in_training_mode_are_sized_where_saved_tensors_cannot_be_read(monkeypatch, faulty):
+    needs_output_shapes()
     model = nn.Sequential(nn.Linear(16, 1024), nn.ReLU(), nn.Linear(1024, 1))
     opt, rows = torch.optim.Adam(model.parameters()), torch.randn(384, 16)
-    if graph.output_shape(model(rows).grad_fn) is None:
-        pytest.skip("this torch does not give the shapes of outputs")
     monkeypatch.setattr(graph, "READS_SAVED", False)
     with gradwatch.attach(model, opt) as watch:
         model(rows).sum().backward()
