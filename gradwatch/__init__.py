@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradwatch.profiles import Profile
 from gradwatch.records import Finding, FindingError, Repair, Severity, StepRecord
 from gradwatch.watch import Watch
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-__all__ = ["Finding", "FindingError", "Repair", "StepRecord", "Watch", "attach", "resync"]
+__all__ = ["Finding", "FindingError", "Profile", "Repair", "StepRecord", "Watch", "attach", "resync"]
 
 
 def attach(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from gradwatch.profiles import Profile
 from gradwatch.wording import names, printable
 
 Severity = Literal["info", "warning", "critical"]
@@ -206,7 +207,7 @@ class Holding:
 
 @dataclass(frozen=True)
 class StepRecord:
-    """One optimizer step. The fields from `graph_nodes` on are None unless the step was sampled."""
+    """One optimizer step. The fields from `graph_nodes` to `memory` are None unless the step was sampled."""
 
     step: int
     time: float
@@ -227,6 +228,8 @@ class StepRecord:
     sparsity: float | None = None
     host: HostMemory | None = None
     memory: tuple[MemoryUse, ...] | None = None
+    # Data, forward, backward and update, by the host's clock; None for one that was not seen apart from the others.
+    phase_seconds: tuple[float | None, ...] = ()
 
 
 _REASONS = {
@@ -311,6 +314,20 @@ class Status:
     unchecked: tuple[str, ...] = ()
     # Of every kind, to parameters and buffers. Only the latest are kept.
     changes_total: int = 0
+    # As `StepRecord.phase_seconds`, over all steps.
+    phase_seconds: tuple[float | None, ...] = ()
+    profile: Profile | None = None
+    # The last one whose peaks were asked for. A later one has replaced it as `profile` if the model has changed.
+    peak_profile: Profile | None = None
+
+    @property
+    def best_profile(self) -> Profile | None:
+        """The one with peaks, unless the latest repeats those or is of a model of another size."""
+        latest, measured = self.profile, self.peak_profile
+        if not (latest and measured):
+            return latest or measured
+        is_resized = len({sum(module.parameter_bytes for module in each.modules) for each in (latest, measured)}) > 1
+        return latest if latest.peak_step or is_resized else measured
 
 
 def verdict_of(statuses: Sequence[Status]) -> Verdict:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from gradwatch.profiles import Profile
 from gradwatch.records import Finding, Repair, StepRecord, Verdict
 
 if TYPE_CHECKING:
@@ -37,6 +38,19 @@ class Watch:
     def url(self) -> str | None:
         """The live page, with Prometheus metrics under /metrics; None if nothing is served."""
         return self._agent.url if self._agent else None
+
+    @property
+    def profile(self) -> Profile | None:
+        """Where the memory and the time of the last sampled step went, or None before the first. Print it."""
+        return self._agent.run.profiler.latest if self._agent else None
+
+    def profile_next_step(self) -> None:
+        """Has the next step's `profile` give the peak of each phase, and what would lower it.
+
+        That step runs under torch's profiler, and ends more slowly. Call it in the loop, between two steps.
+        """
+        if self._agent:
+            self._agent.profile_next(1)
 
     def resync(
         self, kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable[object] | None = None

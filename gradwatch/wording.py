@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # Control characters, line separators, marks that reorder text, and the surrogates of undecodable file names.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,6 +20,17 @@ def size(byte_count: float) -> str:
             return f"{byte_count:.0f} {unit}" if unit == "B" or abs(byte_count) >= 100 else f"{byte_count:.1f} {unit}"
         byte_count /= 1024
     return f"{byte_count:.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 10 else f"{1000 * seconds:,.{0 if seconds >= 0.1 else 2}f} ms"
+
+
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Names on the left, and figures set to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in cells]
 
 
 def count(number: float, noun: str) -> str:

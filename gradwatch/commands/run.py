@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 from typing import Any
 
-from gradwatch.config import read_settings
+from gradwatch.commands.scripts import add_script_arguments, script_command
+from gradwatch.config import switched_on
 from gradwatch.records import SEVERITIES
 
 
@@ -33,28 +33,15 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="exit with 4 if the script succeeds but fewer steps were watched, so that a check cannot pass unseen",
     )
-    parser.add_argument("--log-dir", metavar="DIR", help="keep the run log here, even if the run is healthy")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_script_arguments(parser, log_help="keep the run log here, even if the run is healthy")
     parser.set_defaults(handle=functools.partial(_run, parser))
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     from gradwatch.launch import runner
 
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if options.min_steps < 0:
         parser.error(f"argument --min-steps: must be 0 or more, not {options.min_steps}")
-    if not command:
-        parser.error("name a script, or a module after -m")
-    if not options.is_module and not os.path.exists(command[0]):
-        hint = "; leave out `python`" if command[0].startswith("python") else ""
-        if command[0] == "torchrun":
-            hint = "; write `torchrun [OPTIONS] -m gradwatch run SCRIPT`"
-        parser.error(f"can't open file {command[0]!r}: No such file or directory{hint}")
-    if options.log_dir is not None:
-        try:
-            os.environ["GRADWATCH_LOG_DIR"] = str(read_settings(log_dir=options.log_dir).log_dir)
-        except ValueError as error:
-            parser.error(str(error).replace("log_dir", "--log-dir", 1))
-    return runner.run(command, options.is_module, options.fail_on, options.min_steps)
+    conclude = functools.partial(runner.give_verdict, fail_on=options.fail_on, min_steps=options.min_steps)
+    is_silent = switched_on("GRADWATCH_DISABLE") and not options.min_steps
+    return runner.run(script_command(parser, options), options.is_module, None if is_silent else conclude)

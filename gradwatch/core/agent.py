@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,6 +78,8 @@ class Agent:
         self.settings = settings
         self.identity: Identity = identify(settings.run, name)
         self.history = History()
+        # Called in the training loop, after a finding has changed or a step's peaks have been measured.
+        self.on_news: Callable[[Agent], None] | None = None
         self.findings = Findings(settings, lambda: self.path.steps + 1)
         self.run = Run(settings, self.identity, lambda module: hooks.cover(self.path, module))
         self.path: StepPath = StepPath(self.run, self.history, self._report, self._after_event)
@@ -141,6 +144,19 @@ class Agent:
         broke = self.path.last_failure == (id(getattr(sys, "last_value", None)), self.path.steps + 1)
         return "failed" if broke else verdict_of([self.status()])
 
+    def profile_next(self, steps: int) -> None:
+        with self._gate.exclusive() as step, _without_overrides():
+            if not self._gate.running:
+                raise RuntimeError("profile_next_step() needs a running watch, and this one has been detached")
+            self.run.profiler.request(steps)
+            # Only the thread that trains can record, and a step that has begun is not the next.
+            if step.started and not step.open and not step.busy:
+                started = time.perf_counter()
+                self.run.guard.run("profile", self.run.profiler.begin, step)
+                if step.trace:
+                    self.run.guard.run("trace", step.trace.resume)
+                step.times.resumed += time.perf_counter() - started
+
     @contextmanager
     def under_repair(self) -> Iterator[tuple[Run, int]]:
         with self._gate.exclusive() as step:
@@ -162,6 +178,7 @@ class Agent:
             try:
                 with self._gate.exclusive() as step, _without_overrides():
                     self.run.guard.run("last step", self.path.finish, step)
+                    self.run.guard.run("profile", self.run.profiler.read_device_times, wait=False)
                     self.path.checks.close(step, error)
                 self._announce(may_raise=False)
             finally:
@@ -199,6 +216,9 @@ class Agent:
             forecasts=run.memory.forecasts(),
             unchecked=run.unchecked,
             changes_total=history.changes_total,
+            phase_seconds=tuple(seconds or None for seconds in history.phase_seconds),
+            profile=run.profiler.latest,
+            peak_profile=run.profiler.with_peaks,
         )
 
     def recent(self) -> tuple[StepRecord, ...]:
@@ -212,11 +232,11 @@ class Agent:
 
     def _stop_events(self) -> bool:
         """False if another thread has just done so."""
-        with self._gate.exclusive():
+        with self._gate.exclusive() as step:
             was_running, self._gate.running = self._gate.running, False
             if was_running:
                 _agents.remove(self)
-                hooks.remove(self.path)
+                self.run.profiler.close(step, then=partial(hooks.remove, self.path))
                 if not _agents:
                     exits.stop_listening()
         return was_running
@@ -229,6 +249,8 @@ class Agent:
         self._announce(may_raise=True)
         if not self.run.models.views:
             self.close(wait=False)
+        if self.on_news:
+            self.on_news(self)
 
     def _announce(self, may_raise: bool) -> None:
         with self._gate.exclusive():

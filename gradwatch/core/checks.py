@@ -54,17 +54,16 @@ class Checks:
             return
         run, started = self._run, perf_counter()
         with collector_paused():
-            parameters = run.models.parameters() if step.sampled else {}
-            resident = [*parameters.values(), *run.models.buffers().values()] if step.sampled else None
-            if walk := self._guarded("walk", run.graphs.walk, step, roots, resident):
+            if walk := self._guarded("walk", run.graphs.walk, step, roots):
                 if not walk.complete:
                     limit = f"the limit is {graph.MOST_NODES:,} nodes"
                     run.guard.say_once("long graph", f"a graph is too long to walk whole ({limit})")
                 self.rules.send(Rule.graph_walked, step, walk)
                 if step.sampled:
                     step.expects_error = False
+                    self._guarded("profile", run.profiler.see_graph, step, roots, walk)
                     self._guarded("canaries", run.canaries.note_order, walk, run.models.parameter_ids)
-                    self.rules.send(Rule.before_backward, step, Backward(walk, parameters, inputs))
+                    self.rules.send(Rule.before_backward, step, Backward(walk, run.models.parameters(), inputs))
         step.sampling_seconds += perf_counter() - started
 
     def before_backward(self, step: Step) -> None:
@@ -76,6 +75,7 @@ class Checks:
     def after_backward(self, step: Step, fills_gradients: bool) -> None:
         """Sampled."""
         started = perf_counter()
+        self._guarded("profile", self._run.profiler.after_backward, step)
         if fills_gradients:
             self._guarded("gradients", step.gradients.after_backward, self._run.models.tensors())
         self.rules.send(Rule.after_backward, step)
@@ -177,6 +177,16 @@ class Checks:
             "host": host,
             "memory": uses or (),
         }
+
+    def profile(self, step: Step, seconds: Sequence[float], totals: Sequence[float]) -> None:
+        """As a step closes, with the seconds of its phases, and of all steps' so far."""
+        started, profiler, was_asked = perf_counter(), self._run.profiler, step.trace and step.trace.wants_peaks
+        with collector_paused():
+            known = [each or None for each in seconds], [each or None for each in totals]
+            self._guarded("profile", profiler.finish, step, *known)
+        profiler.drop(step)
+        # What was asked for is not paid for by sampling less.
+        step.sampling_seconds += 0 if was_asked else perf_counter() - started
 
     def memory_changed(self, step: Step) -> None:
         self._guarded("unexplained", self._run.unexplained.update, step.number)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.guard import Guard
 from gradwatch.probes.dynamo import opaque
+from gradwatch.probes.watchers import thread
+from gradwatch.profiles import BACKWARD, DATA, UPDATE
 from gradwatch.tracking.step import Step
 
 if TYPE_CHECKING:
@@ -23,15 +26,25 @@ class _Steps(threading.local):
 
 
 class Gate:
-    """After an event that has set `has_news`, `on_news` is called, outside the lock."""
+    """After an event that has set `has_news`, `on_news` is called, outside the lock.
 
-    def __init__(self, guard: Guard, new_step: Callable[[], Step], on_news: Callable[[], None]) -> None:
+    `on_late_event` gets a step that still has its trace after another thread has ended the watch.
+    """
+
+    def __init__(
+        self,
+        guard: Guard,
+        new_step: Callable[[], Step],
+        on_news: Callable[[], None],
+        on_late_event: Callable[[Step], None],
+    ) -> None:
         self.running = True
         self.has_news = False
         # The time spent in events, and when the last one ended, by `perf_counter`.
         self.seconds = 0.0
         self.last_event: float | None = None
         self._guard, self._new_step, self._on_news = guard, new_step, on_news
+        self._on_late_event = on_late_event
         # A lock would add 1% to a short step, so events take it only once a second thread has come.
         self._lock, self._shared = threading.RLock(), False
         self.local = _Steps()
@@ -42,9 +55,16 @@ class Gate:
         started, step, answer = perf_counter(), self.local.step or self._admit_thread(), None
         if step.busy:
             return None
+        times = step.times
         try:
             step.busy = True
+            if times.phase == BACKWARD and (backward_ended := thread.backward_ended) > times.resumed:
+                times.seconds[BACKWARD] += backward_ended - times.resumed
+                times.phase, times.resumed = UPDATE if thread.step_frame else DATA, backward_ended
+            times.spent_on, times.gap = times.phase, started - times.resumed
             with step.without_overrides:
+                if step.trace:
+                    self._guard.run("trace", step.trace.pause)
                 try:
                     if self._shared:
                         with self._lock:
@@ -55,7 +75,10 @@ class Gate:
                 except Exception as error:
                     if self._guard.failed(event.__name__, error):
                         raise
-            self.last_event = ended = perf_counter()
+                if step.trace:
+                    self._guard.run("trace", step.trace.resume if self.running else partial(self._on_late_event, step))
+            times.seconds[times.spent_on] += times.gap
+            self.last_event = times.resumed = ended = perf_counter()
             self.seconds += ended - started
             if self.has_news:
                 self._tell(step)

@@ -5,11 +5,12 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
+from gradwatch.profiles import PHASES
 from gradwatch.records import ShapeChange, StepRecord
 
 _KEPT = 1024
-# A record's first five fields, and any others that it has. The record itself is made only when someone reads it.
-Row = tuple[int, float, float, int | None, int | None, Mapping[str, Any] | None]
+# A record's first five fields, any others that it has, and its phases' seconds. The record is made only when read.
+Row = tuple[int, float, float, int | None, int | None, Mapping[str, Any] | None, list[float]]
 _FIRST_FIELDS = [field.name for field in fields(StepRecord)][:5]
 
 
@@ -17,12 +18,15 @@ def _record(row: Row, samples: Mapping[str, Any]) -> StepRecord:
     """Several times as quick as the frozen class's own constructor. Fields left out have the class's defaults."""
     record = object.__new__(StepRecord)
     record.__dict__.update(zip(_FIRST_FIELDS, row, strict=False), **{**(row[5] or {}), **samples})
+    record.__dict__["phase_seconds"] = tuple(round(seconds, 7) or None for seconds in row[6])
     return record
 
 
 class History:
     def __init__(self) -> None:
         self.seconds = 0.0
+        # Replaced whole.
+        self.phase_seconds = [0.0] * len(PHASES)
         self.shape_changes = 0
         self.changes_total = 0
         self._recent: deque[Row] = deque(maxlen=_KEPT)

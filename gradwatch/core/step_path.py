@@ -6,6 +6,7 @@ the shapes, adds a record, and compares itself with the nearest wake. It calls n
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import add
 from time import perf_counter, process_time, time
 from typing import Any
 
@@ -22,6 +23,7 @@ from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames, graph, node_ages
 from gradwatch.probes.tensors import read_device, read_grad, read_shape
 from gradwatch.probes.watchers import Stepped, thread
+from gradwatch.profiles import BACKWARD, DATA, FORWARD, PHASES, UPDATE
 from gradwatch.records import ShapeChange
 from gradwatch.rules.base import Report, Rule
 from gradwatch.tracking.hand_updates import PATIENCE
@@ -63,13 +65,15 @@ class StepPath:
         self._run, self._history = run, history
         self._models, self._optimizers, self._graphs = run.models, run.optimizers, run.graphs
         self._sampler, self._wakes, self._memory = run.sampler, run.wakes, run.memory
-        self._canaries = run.canaries
+        self._canaries, self._profiler = run.canaries, run.profiler
         self._cpu_at_start = process_time()
         self._node_counter = node_ages.node_counter if run.guard.probes["node_count"] else lambda: None
         self._changes: list[ShapeChange] = []
         self._backwards = 0
         self._clock = Clock()
-        self.gate = Gate(run.guard, lambda: Step(self._clock, self._node_counter()), on_news)
+        self.gate = Gate(
+            run.guard, lambda: Step(self._clock, self._node_counter()), on_news, self._profiler.after_close
+        )
         self.handle = self.gate.handle
 
     @property
@@ -103,7 +107,7 @@ class StepPath:
                 step.modules_called = 0
                 if not models.unchanged() and self.rescan(step):
                     self.checks.step_opened(step, True, self._mean_step_seconds())
-        step.trailing, self.saw_forward = False, True
+        step.trailing, self.saw_forward, step.times.phase = False, True, FORWARD
         if key in trials.resting:
             trials.wake(module)
         if (view := models.view_of.get(key)) and torch.is_grad_enabled():
@@ -116,8 +120,10 @@ class StepPath:
         step.nodes.add_replicas(outputs, nodes_built)
 
     def forward_failed(self, step: Step, error: Exception, original: Exception) -> None:
-        self.last_failure = id(error), step.number
+        self.last_failure, step.times.phase = (id(error), step.number), DATA
         self.checks.failed(step, "forward", error, self.poll(step), original=original)
+        if step.trace:
+            step.trace.calls.break_off()
 
     def before_backward(
         self, step: Step, roots: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any] | None, is_shared: bool
@@ -125,8 +131,10 @@ class StepPath:
         # The graph may lead only to parameters that have just been put in.
         while (is_shared or not step.views) and not self.strangers.is_ours(step, roots, is_shared):
             if not self.poll(step):
+                step.times.is_shared = True
                 return False
         by_hand = step.by_hand
+        step.times.spent_on, step.times.phase = FORWARD, BACKWARD
         if by_hand.is_waiting and by_hand.has_updated(last_look=True):
             self._close_before_forward(step)
         if not step.open:
@@ -198,6 +206,8 @@ class StepPath:
         if (tracked := self._admit(step, optimizer)) is None:
             return
         tracked.position, changed, number = tracked.locator.find(), tracked.changed, self._clock.step
+        # Before a closure's step comes the batch; before any other, the clipping of gradients.
+        step.times.spent_on, step.times.phase = step.times.spent_on if has_closure else UPDATE, UPDATE
         if has_closure or (step.stepped and step.stepped.get(tracked, 0) >= _CALLS_PER_BACKWARD):
             step.trailing = False
         if not step.open and not step.trailing:
@@ -232,6 +242,7 @@ class StepPath:
             tracked = self._admit(step, optimizer)
         if tracked is None or (not tracked.owned and self._is_foreign(step)):
             return
+        step.times.spent_on, step.times.phase = UPDATE, DATA
         if step.awaits_closure is tracked:
             step.awaits_closure = None
             self.checks.after_closure(step, tracked, optimizer)
@@ -323,9 +334,13 @@ class StepPath:
                 sampler.spent(step.sampling_seconds, self.steps, self._mean_step_seconds())
             step.sampling_seconds = 0.0
         if step.started is None:
-            step.started = perf_counter()
+            step.started, step.times.seconds, step.times.gap = perf_counter(), [0.0] * len(PHASES), 0.0
+        if self._profiler.wanted:
+            sampler.insist()
         step.sampled = round_ >= sampler.next_step and sampler.due(round_)
         changed = (polls or step.sampled) and not self._models.unchanged() and self.rescan(step) and bool(called)
+        if step.sampled or step.trace or self._profiler.untimed:
+            self._run.guard.run("profile", self._profiler.step_opened, step)
         if step.sampled or round_ >= self._wakes.round:
             self.checks.step_opened(step, changed, self._mean_step_seconds())
 
@@ -355,6 +370,7 @@ class StepPath:
         self._close(step, self._node_counter())
 
     def _close_round(self, step: Step) -> None:
+        self._profiler.drop(step)
         self._graphs.close_round(step)
         self.checks.step_closed(step)
         self._sampler.spent(1.0, self._graphs.round, 0.0)
@@ -363,7 +379,13 @@ class StepPath:
     def _close(self, step: Step, sequence: int | None) -> None:
         run, graphs, wakes, memory = self._run, self._graphs, self._wakes, self._memory
         number, now = self._clock.step, perf_counter()
-        step.open = False
+        step.open, times = False, step.times
+        times.seconds[times.spent_on] += times.gap
+        seconds, times.seconds, times.gap = times.seconds, [0.0, 0.0, 0.0, 0.0], 0.0
+        totals = self._history.phase_seconds = list(map(add, self._history.phase_seconds, seconds))
+        if step.trace:
+            self.gate.has_news |= step.trace.wants_peaks
+            self.checks.profile(step, seconds, totals)
         if step.sampled and run.unmarked_graphs.is_due(self.steps):
             run.guard.run("unmarked graphs", run.unmarked_graphs.look, step)
         if not self.saw_forward and sequence is not None:
@@ -386,7 +408,8 @@ class StepPath:
             built = None if nodes.elsewhere is None else sequence - nodes.starts[-1] + nodes.elsewhere
             nodes.starts.append(sequence)
         retained = graphs.retained if run.sees_graphs else None
-        self._history.add((number, closed_at := time(), now - (step.started or now), built, retained, more or None))
+        row = number, (closed_at := time()), now - (step.started or now), built, retained, more or None, seconds
+        self._history.add(row)
         step.started, nodes.elsewhere = now, 0
         try:
             news = run.guard.run("memory", memory.follow, number, closed_at, more.get("host")) if more else None
@@ -394,3 +417,6 @@ class StepPath:
                 self.checks.memory_changed(step)
         finally:
             self._clock.step = number + 1
+        # The next step's data comes before its first event.
+        if self._profiler.wanted or (memory.allocator and graphs.round >= self._sampler.next_step):
+            run.guard.run("profile", self._profiler.begin, step)

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from gradwatch.config import read_settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import pass_on
+from gradwatch.launch.step_limit import StepLimit
 from gradwatch.records import SEVERITIES, Status
 from gradwatch.report.logformat import decode, encode
 
@@ -35,7 +36,8 @@ _ENDED_WATCHES_KEPT = 256
 class AutoWatch:
     """Workers leave their statuses in `mailbox`, a temporary folder that exists only if one of them has."""
 
-    def __init__(self, mailbox: Path, in_worker: bool) -> None:
+    def __init__(self, mailbox: Path, in_worker: bool, limit: StepLimit | None = None) -> None:
+        self._limit = limit
         self._mailbox = mailbox
         self._in_worker = in_worker
         self._letter = mailbox / os.urandom(8).hex()
@@ -51,10 +53,10 @@ class AutoWatch:
             sys.meta_path.insert(0, _AfterTorch(lambda: self._guard.run("model search", self._install)))
 
     @classmethod
-    def start(cls) -> AutoWatch:
+    def start(cls, limit: StepLimit | None = None) -> AutoWatch:
         mailbox = Path(tempfile.gettempdir(), f"gradwatch-{os.urandom(12).hex()}")
-        multiprocessing.current_process()._config["gradwatch"] = _Passenger(mailbox)  # type: ignore[attr-defined]
-        return cls(mailbox, in_worker=False)
+        multiprocessing.current_process()._config["gradwatch"] = _Passenger(mailbox, limit)  # type: ignore[attr-defined]
+        return cls(mailbox, False, limit)
 
     def finish(self) -> list[Status]:
         """Ends every watch of this process, the script's own too, and returns them with those of the workers."""
@@ -86,6 +88,8 @@ class AutoWatch:
         hooks.set_finder(self._adopter)
 
     def _note(self, agent: Agent) -> None:
+        if self._limit:
+            self._limit.apply(agent)
         with self._lock:
             statuses = [(each, each.status()) for each in self._agents]
             self._agents = [each for each, status in statuses if status.state == "running"] + [agent]
@@ -126,24 +130,24 @@ def _worst_severity(status: Status) -> int:
 class _Passenger:
     """Rides in the settings that multiprocessing hands to each child, which spawn pickles and fork inherits."""
 
-    def __init__(self, mailbox: Path) -> None:
-        self._mailbox = mailbox
+    def __init__(self, mailbox: Path, limit: StepLimit | None) -> None:
+        self._mailbox, self._limit = mailbox, limit
         self._arrivals: dict[int, AutoWatch] = {}
         multiprocessing.util.register_after_fork(self, _Passenger.arrive)
 
-    def __reduce__(self) -> tuple[Callable[[Path], _Passenger], tuple[Path]]:
-        return _unpickle_passenger, (self._mailbox,)
+    def __reduce__(self) -> tuple[Callable[..., _Passenger], tuple[Path, StepLimit | None]]:
+        return _unpickle_passenger, (self._mailbox, self._limit)
 
     def arrive(self) -> None:
         """Twice under forkserver, which unpickles first and then clears the finalizers."""
         if os.getpid() not in self._arrivals:
-            self._arrivals[os.getpid()] = AutoWatch(self._mailbox, in_worker=True)
+            self._arrivals[os.getpid()] = AutoWatch(self._mailbox, True, self._limit)
         # A forked worker ends without running atexit handlers.
         multiprocessing.util.Finalize(None, self._arrivals[os.getpid()].finish_in_worker, exitpriority=0)
 
 
-def _unpickle_passenger(mailbox: Path) -> _Passenger:
-    passenger = _Passenger(mailbox)
+def _unpickle_passenger(mailbox: Path, limit: StepLimit | None) -> _Passenger:
+    passenger = _Passenger(mailbox, limit)
     passenger.arrive()
     return passenger
 

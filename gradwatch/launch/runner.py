@@ -11,12 +11,13 @@ import runpy
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 
 from gradwatch import exits
 from gradwatch.config import switched_on
 from gradwatch.launch.autowatch import AutoWatch
+from gradwatch.launch.step_limit import StepLimit
 from gradwatch.records import Severity, Status, at_least, verdict_of
 from gradwatch.report.summary import in_brief, steps_watched
 
@@ -24,10 +25,20 @@ FAILED_ON_FINDING = 3
 TOO_FEW_STEPS = 4
 
 
-def run(command: Sequence[str], is_module: bool, fail_on: Severity | None, min_steps: int = 0) -> int:
-    """Returns the exit status. The interpreter is spent afterwards: its exit handlers have run."""
+def run(
+    command: Sequence[str],
+    is_module: bool,
+    conclude: Callable[[Sequence[Status], int], int] | None,
+    limit: StepLimit | None = None,
+) -> int:
+    """Returns the exit status: what `conclude` makes of the watches and of the script's own.
+
+    The interpreter is spent afterwards: its exit handlers have run.
+    """
     pid = os.getpid()
-    auto = None if switched_on("GRADWATCH_DISABLE") else AutoWatch.start()
+    auto = None if switched_on("GRADWATCH_DISABLE") else AutoWatch.start(limit)
+    if limit and auto and conclude:
+        limit.on_refusal = lambda: os._exit(conclude(auto.finish(), 0))
     status, error = 0, None
     try:
         _execute(command, is_module)
@@ -45,8 +56,8 @@ def run(command: Sequence[str], is_module: bool, fail_on: Severity | None, min_s
     atexit._run_exitfuncs()
 
     # A child that the script forked itself comes through here too.
-    if (auto or min_steps) and os.getpid() == pid:
-        status = _conclude(auto.finish() if auto else [], status, fail_on, min_steps)
+    if conclude and os.getpid() == pid:
+        status = conclude(auto.finish() if auto else [], status)
     if isinstance(error, KeyboardInterrupt):
         # Python then ends by SIGINT, which tells a calling shell to stop too. The traceback is already out.
         sys.excepthook = lambda *_: None
@@ -100,7 +111,7 @@ def _print_traceback(error: BaseException) -> None:
     sys.excepthook(type(error), error, traceback)
 
 
-def _conclude(statuses: Sequence[Status], status: int, fail_on: Severity | None, min_steps: int) -> int:
+def give_verdict(statuses: Sequence[Status], status: int, fail_on: Severity | None, min_steps: int) -> int:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     verdict = "failed" if status else verdict_of(statuses)

@@ -105,13 +105,17 @@ def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
                 yield name.removeprefix(_SAVED), slot
 
 
+def savers(nodes: Iterable[Node]) -> list[Node]:
+    """Without those of a kind that is known to save nothing."""
+    return [node for node in nodes if _saved_names.get(type(node), True)] if READS_SAVED else []
+
+
 def saved_tensors(nodes: Iterable[Node]) -> Iterator[Tensor]:
-    for node in nodes if READS_SAVED else ():
-        if _saved_names.get(type(node), True):
-            for _, slot in saved_slots(node):
-                # None once freed; under checkpointing or pack hooks, whatever the hook returned.
-                if is_tensor(data := slot.data):
-                    yield data
+    for node in savers(nodes):
+        for _, slot in saved_slots(node):
+            # None once freed; under checkpointing or pack hooks, whatever the hook returned.
+            if is_tensor(data := slot.data):
+                yield data
 
 
 def estimate_saved_bytes(nodes: Iterable[Node]) -> int:

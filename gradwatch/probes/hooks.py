@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from time import perf_counter
 from types import CodeType, FrameType, MethodType
 from typing import Any
 
@@ -109,7 +110,7 @@ def _get_call(module: nn.Module) -> Any:
         return module.__dict__.get(_SLOT)
     attributes = module.__dict__
     if thread.in_forward:
-        if _observers and threading.get_ident() in _observers and sys._getframe(1).f_code is _MODULE_CALL:
+        if _observers and layers.are_shown() and sys._getframe(1).f_code is _MODULE_CALL:
             return MethodType(layers.call, module)
         return attributes.get(_SLOT)
     if (id(module) in members or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
@@ -208,6 +209,7 @@ def _wrap_engine(run: Callable[..., Any]) -> Callable[..., Any]:
                 watcher.handle(watcher.backward_failed, roots, error)
             raise
         finally:
+            thread.backward_ended = perf_counter()
             if unlabelled.get(None) is stepped:
                 unlabelled.clear()
             else:

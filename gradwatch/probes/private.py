@@ -29,6 +29,8 @@ _NEEDS = {
     "saved_tensors": ("_C._autograd.SavedTensor.data", "_C._autograd.SavedTensor.unpack_hook"),
 }
 PROBES = tuple(_NEEDS)
+# Only on request, so it is no probe.
+_NEEDS["allocations"] = tuple(f"_C._autograd._{verb}_profiler" for verb in ("prepare", "enable", "disable"))
 _ABSENT = object()
 
 

@@ -25,7 +25,7 @@ read_shape = _BASE.shape.__get__
 read_device = _BASE.device.__get__
 read_grad = _BASE.grad.__get__
 read_node = _BASE.grad_fn.__get__
-_read_base = _BASE._base.__get__
+read_base = _BASE._base.__get__
 read_version = _BASE._version.__get__
 read_is_leaf = _BASE.is_leaf.__get__
 read_data: Callable[[Tensor], Tensor] = _BASE.data.__get__
@@ -60,7 +60,7 @@ def version_of(tensor: Tensor) -> int:
 
 def node_of(tensor: Tensor) -> Node | None:
     """`grad_fn`. Reading that of a view whose base was written to would rebuild it, so the base's stands in."""
-    base = _read_base(tensor)
+    base = read_base(tensor)
     node = read_node(base if base is not None and version_of(tensor) else tensor)
     if chance() < SHARE:
         fuse(node)

@@ -95,6 +95,8 @@ class _Thread(threading.local):
     failure_told = False
     # The id of the frame that runs the outermost optimizer step. It goes stale when that step raises.
     step_frame = 0
+    # By `perf_counter`. An ordinary backward ends with no event, which would cost two calls.
+    backward_ended = 0.0
 
 
 thread = _Thread()

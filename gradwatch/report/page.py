@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from gradwatch.profiles import PHASES, module_rows
 from gradwatch.records import StepRecord
 from gradwatch.report import summary
 from gradwatch.report.recording import Recording
@@ -30,6 +31,8 @@ def view(recordings: Sequence[Recording], live: bool) -> str:
         for watch, recording in zip(data["watches"], recordings, strict=True):
             watch["columns"] = _columns(recording)
             watch["marks"] = _marks(recording)
+            if profile := recording.status.best_profile:
+                watch["profile"]["rows"] = list(module_rows(profile.modules))
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -55,6 +58,7 @@ def _columns(recording: Recording) -> dict[str, list[float | None]]:
 def _row(record: StepRecord) -> dict[str, float | None]:
     row: dict[str, float | None] = {name: getattr(record, name) for name in ("step", *_PLAIN_COLUMNS)}
     row["seconds"] = round(record.seconds, 7)
+    row.update(zip((f"{name}_seconds" for name in PHASES), record.phase_seconds, strict=False))
     for use in record.memory or ():
         # On the host, the rest is Python and its libraries, which would dwarf the tensors. It has its own chart.
         if (use.category, use.device) != ("other", "cpu"):
@@ -80,7 +84,7 @@ def _shell() -> tuple[str, str]:
         return (resources.files(__package__) / "static" / name).read_text(encoding="utf-8")
 
     script = f"/*\n{static('uPlot.LICENSE')}\n*/\n"
-    script += "\n".join(map(static, ("uPlot.iife.min.js", "format.js", "charts.js", "page.js")))
+    script += "\n".join(map(static, ("uPlot.iife.min.js", "format.js", "charts.js", "profile.js", "page.js")))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     html = static("page.html").replace("{{digest}}", digest)
     html = html.replace("{{style}}", static("uPlot.min.css") + static("page.css"))

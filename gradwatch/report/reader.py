@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gradwatch.profiles import Profile
 from gradwatch.records import Finding, Identity, ShapeChange, Status, StepRecord
 from gradwatch.report.logformat import FORMAT, VERSION, decode
 from gradwatch.report.recording import Recording
@@ -147,6 +148,7 @@ class _History:
         self._steps: dict[int, StepRecord] = {}
         self._findings: dict[int, Finding] = {}
         self._changes: dict[tuple[int, ShapeChange], None] = {}
+        self._profiles: dict[str, Profile] = {}
 
     def add(self, data: dict[str, Any]) -> None:
         match data.get("type"):
@@ -162,6 +164,8 @@ class _History:
             case "status":
                 self._updated = max(self._updated, decode(_Stamp, data).time)
                 self._status = decode(Status, {**data, "identity": self._identity})
+            case "profile" | "peak_profile" as kind:
+                self._profiles[kind] = decode(Profile, data)
             case None:
                 raise ValueError("`type` is missing")
 
@@ -172,6 +176,8 @@ class _History:
             steps=max(self._status.steps, steps[-1].step if steps else 0),
             current=steps[-1] if steps else None,
             findings=tuple(self._findings[number] for number in sorted(self._findings)),
+            profile=self._profiles.get("profile"),
+            peak_profile=self._profiles.get("peak_profile"),
         )
         changes = tuple(sorted(self._changes, key=lambda change: change[0]))
         return Recording(status, steps, changes, self._updated, self._process.host, self._process.pid, path)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from gradwatch.profiles import PHASES
 from gradwatch.records import SEVERITIES, Finding, Shape, Status, verdict_of
 from gradwatch.report.logformat import encode
 from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, rank_list
@@ -14,6 +15,7 @@ from gradwatch.report.recording import Recording
 from gradwatch.wording import count, names, printable, size
 
 _CHANGES_SHOWN = 10
+_PROFILES_SHOWN = 4
 _STATES = {"running": "still running or killed", "finished": "finished", "failed": "failed"}
 
 
@@ -54,6 +56,8 @@ def _watch_data(recording: Recording) -> dict[str, Any]:
         "errors": status.errors,
         "forecasts": encode(status.forecasts),
         "last_step": encode(status.current),
+        "phase_seconds_total": dict(zip(PHASES, status.phase_seconds, strict=False)),
+        "profile": dataclasses.asdict(profile) if (profile := status.best_profile) else None,
     }
 
 
@@ -76,7 +80,27 @@ def as_text(recordings: Sequence[Recording]) -> str:
         earlier = max(len(changes), *by_rank.values()) - _CHANGES_SHOWN
         lines += ["", "shape changes:" if earlier <= 0 else f"shape changes (after {earlier:,} earlier ones):"]
         lines += [f"  {_change_line(item, several)}" for item in changes[-_CHANGES_SHOWN:]]
+    for status in profiled(statuses):
+        lines += ["", *profile_text(status, several).split("\n")]
     return "\n".join(map(printable, lines))
+
+
+def profiled(statuses: Sequence[Status]) -> list[Status]:
+    """For each model, the rank with the highest peak, or else the most memory. The largest model comes first."""
+
+    def memory(status: Status) -> tuple[int, int]:
+        profile = status.best_profile
+        return (profile.peak_bytes or 0, sum(each.bytes for each in profile.modules)) if profile else (0, 0)
+
+    largest: dict[str, Status] = {}
+    for status in sorted((each for each in statuses if each.best_profile), key=memory, reverse=True):
+        largest.setdefault(status.identity.model, status)
+    return list(largest.values())[:_PROFILES_SHOWN]
+
+
+def profile_text(status: Status, several: bool) -> str:
+    whose = status.identity.model + (f" on rank {status.identity.rank}" if several else "")
+    return f"{printable(whose)}: {str(status.best_profile).removeprefix('gradwatch ')}"
 
 
 def in_brief(statuses: Sequence[Status], verdict: str) -> str:

@@ -11,6 +11,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CollectorRegistry, Metric
 
 from gradwatch.kinds import KINDS
+from gradwatch.module_tree import fold
+from gradwatch.profiles import PHASES
 from gradwatch.records import RunState, Status
 from gradwatch.wording import printable
 
@@ -18,6 +20,7 @@ from gradwatch.wording import printable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 MOST_NAMED_FINDINGS = 16
+MOST_NAMED_MODULES = 10
 _LONGEST_LABEL = 200
 
 # With its field of `DeviceMemory`. Each is a "device_" series, and on CUDA a "cuda_" series too.
@@ -45,6 +48,9 @@ HELP = {
     "idle_seconds": "Time since the last forward, backward or step.",
     "steps_total": "Optimizer steps.",
     "step_seconds_total": "Time spent in those steps.",
+    "phase_seconds_total": "Time in each phase of the steps, by the host's clock.",
+    "phase_device_seconds": "Time in each phase of the last sampled step, by the accelerator's clock.",
+    "module_saved_bytes": "Size of what the modules that save most keep for backward; repeated blocks are summed.",
     "nodes_built": "Autograd nodes built in the last step.",
     "graph_nodes": "Nodes in the last walked backward graph, AccumulateGrad included.",
     "saved_tensors": "Tensors that the last walked graph saved for backward.",
@@ -94,6 +100,7 @@ def render(statuses: Sequence[Status], *, reports_end: bool) -> bytes:
         for common, samples in (
             (watch, _progress(status, reports_end)),
             (watch, _model(status)),
+            (watch, _profile(status)),
             (watch, _findings(status)),
             (process, _machine(status)),
         ):
@@ -162,6 +169,19 @@ def _model(status: Status) -> Iterator[Sample]:
         yield "sparsity_ratio", {}, record.sparsity
         for use in record.memory or ():
             yield "memory_bytes", {"device": use.device, "category": use.category}, use.bytes
+
+
+def _profile(status: Status) -> Iterator[Sample]:
+    for name, seconds in zip(PHASES, status.phase_seconds, strict=False):
+        yield "phase_seconds_total", {"phase": name}, seconds
+    if profile := status.profile:
+        for phase in profile.phases:
+            yield "phase_device_seconds", {"phase": phase.name}, phase.device_seconds
+        saved = Counter[str]()
+        for _, branch in fold(profile.modules).descend():
+            saved[label_value(branch.own.name)] += branch.own.saved_bytes or 0
+        for name, amount in (+saved).most_common(MOST_NAMED_MODULES):
+            yield "module_saved_bytes", {"module": name}, amount
 
 
 def _findings(status: Status) -> Iterator[Sample]:

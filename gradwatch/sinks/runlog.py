@@ -11,13 +11,14 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradwatch.background import start_thread
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
+from gradwatch.profiles import Profile
 from gradwatch.records import Finding, Identity, ShapeChange, Source, Status, StepRecord, at_least, verdict_of
 from gradwatch.report.logformat import FORMAT, VERSION, encode, line
 
@@ -28,6 +29,8 @@ FLUSH_SECONDS = 2.0
 RETRY_SECONDS = 60.0
 # Exit must not hang on a dead network disk.
 CLOSE_SECONDS = 5.0
+# A profile can have a thousand modules, and is renewed on every sampled step.
+PROFILE_SECONDS = 60.0
 
 
 class RunLog:
@@ -111,6 +114,8 @@ class _File:
         self._room: int | None = None
         self._steps: set[int] = set()
         self._changes: set[tuple[int, ShapeChange]] = set()
+        self._profiles: dict[str, Profile] = {}
+        self._profile_due = 0.0
 
     def update(self, findings: list[Finding], last: bool) -> None:
         status = self._source.status()
@@ -137,9 +142,9 @@ class _File:
         return line("header", header) + _finding_lines([*findings, *status.findings]) + _status_line(status)
 
     def _history(self, status: Status, with_recent: bool, afresh: bool = False) -> bytes:
-        """The steps and shape changes that the file lacks."""
+        """The steps, shape changes and profiles that the file lacks."""
         if afresh:
-            self._steps, self._changes = set(), set()
+            self._steps, self._changes, self._profiles = set(), set(), {}
         records: list[StepRecord] = [*(self._source.recent() if with_recent else ()), *self._source.timeline()]
         if status.current:
             records.append(status.current)
@@ -153,7 +158,14 @@ class _File:
         ]
         self._changes = set(changes)
         lines += [line("step", encode(dataclasses.replace(steps[step], shape_changes=()))) for step in sorted(steps)]
-        return b"".join(lines)
+        return b"".join([*lines, *self._profile_lines(status, with_recent)])
+
+    def _profile_lines(self, status: Status, is_due: bool) -> Iterator[bytes]:
+        is_due = is_due or "profile" not in self._profiles or time.monotonic() >= self._profile_due
+        for kind, profile in (("peak_profile", status.peak_profile), ("profile", status.profile if is_due else None)):
+            if profile and profile is not self._profiles.get(kind):
+                self._profiles[kind], self._profile_due = profile, time.monotonic() + PROFILE_SECONDS
+                yield line(kind, encode(profile))
 
     def _replace(self, path: Path, content: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -179,7 +191,7 @@ def _finding_lines(findings: Iterable[Finding]) -> bytes:
 
 
 def _status_line(status: Status) -> bytes:
-    fields = encode(dataclasses.replace(status, current=None, findings=()))
+    fields = encode(dataclasses.replace(status, current=None, findings=(), profile=None, peak_profile=None))
     del fields["identity"]
     verdict = {} if status.state == "running" else {"verdict": verdict_of([status])}
     return line("status", {"time": time.time(), **fields, **verdict})

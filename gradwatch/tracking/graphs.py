@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,7 +10,8 @@ from torch import nn
 from gradwatch.probes import graph
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.marks import Mark, Marks, output_nodes
-from gradwatch.probes.tensors import Node, Tally, storage_keys
+from gradwatch.probes.tensors import Node
+from gradwatch.profiles import DATA, FORWARD
 from gradwatch.tracking.step import Step, Walked
 
 # A graph made in training mode may be waiting for its backward. It gets this many steps.
@@ -26,7 +27,7 @@ _PROBE_EVERY = 64
 class Graphs:
     """A round is a step; or a backward, for as long as no optimizer is known."""
 
-    def __init__(self, reads_saved: bool) -> None:
+    def __init__(self) -> None:
         self.marks = Marks()
         self.round = 1
         self.retained = 0
@@ -37,7 +38,6 @@ class Graphs:
         self.on_validation_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
         self.on_waiting_batch: Callable[[Step, list[Node]], object] = lambda step, outputs: None
         self._next_waiting_batch = 0
-        self._reads_saved = reads_saved
         # The most forward batches that one backward has been seen to use.
         self.longest_rollout = 0
         # The marks of batches in training mode, which a backward may yet use.
@@ -49,6 +49,8 @@ class Graphs:
 
     def after_forward(self, step: Step, module: nn.Module, output: Any) -> None:
         if not (nodes := output_nodes(output)):
+            # Another batch comes next, unless a loss is being worked out from an earlier forward.
+            step.times.phase = FORWARD if step.batches else DATA
             return
         key, training = id(module), module.training
         # A frozen part in eval mode, between a training forward and its backward, is no validation.
@@ -77,8 +79,7 @@ class Graphs:
             self._next_waiting_batch = step.batches + step.batches // 4
             self.on_waiting_batch(step, nodes)
 
-    def walk(self, step: Step, roots: list[Node], parameters: Sequence[Any] | None) -> Walk:
-        """With `parameters`, whose memory is left out, it also sizes what the graph has saved."""
+    def walk(self, step: Step, roots: list[Node]) -> Walk:
         walk = graph.walk(roots)
         seen = step.walked = step.walked or Walked()
         seen.walks += 1
@@ -100,11 +101,6 @@ class Graphs:
         # A tensor from the middle of the model keeps only the nodes beneath it.
         for node, _ in walk.leaf_edges:
             self.marks.put(node, step.mark)
-        if parameters is not None and self._reads_saved and walk.complete:
-            tally = Tally(storage_keys(parameters))
-            for tensor in graph.saved_tensors(walk.nodes):
-                tally.add(tensor)
-            seen.saved_tensors, seen.saved_bytes = tally.tensors, tally.bytes
         return walk
 
     def close_round(self, step: Step) -> None:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from torch.optim import Optimizer
+
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.probes.memory import accelerators, breakdown, oom
@@ -87,16 +89,26 @@ class Memory:
         return sizes
 
     def model_tensors(self) -> breakdown.Groups:
-        parameters = list(self._models.parameters().values())
+        models = self._models
+        return breakdown.group(list(models.parameters().values()), list(models.buffers().values()), self.optimizers())
+
+    def optimizers(self) -> list[Optimizer]:
         # Another thread's optimizer has gradients that must not be read.
-        elsewhere = self._models.parameter_ids.difference(map(id, parameters))
-        optimizers = [
+        elsewhere = self._models.parameter_ids.difference(map(id, self._models.tensors()))
+        return [
             optimizer
             for tracked, optimizer in self._optimizers.live()
             if (tracked.owned or not self._optimizers.any_owned)
             and (not elsewhere or elsewhere.isdisjoint(map(id, tensors_in(optimizer))))
         ]
-        return breakdown.group(parameters, list(self._models.buffers().values()), optimizers)
+
+    def limit(self, device: str) -> tuple[int, int] | None:
+        """The most that a device can hold, and how much of that is in use."""
+        if device == "cpu":
+            host = self.read_host()
+            return (host.limit_bytes, host.used_bytes) if host and host.limit_bytes else None
+        found = (each for each in self.peek() if each.device == device)
+        return next(((each.limit_bytes, each.allocated_bytes) for each in found if each.limit_bytes), None)
 
     def follow(self, step: int, time: float, host: HostMemory | None) -> bool:
         """Adds a step's readings to the outlooks. True if any of them has news."""

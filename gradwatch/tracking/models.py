@@ -179,6 +179,9 @@ class Models:
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         return (named for view in self.views for named in view.modules())
 
+    def own_modules(self) -> list[tuple[str, nn.Module]]:
+        return [named for view in self.own_views() for named in view.modules()]
+
     def parameters(self) -> dict[str, Tensor]:
         """Of this thread's models, each once."""
         found = {id(tensor): (name, tensor) for view in self.own_views()[::-1] for name, tensor in view.parameters()}

@@ -17,6 +17,7 @@ from gradwatch.tracking.memory import Memory
 from gradwatch.tracking.mix_ups import MixUps
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import Optimizers
+from gradwatch.tracking.profile.profiler import Profiler
 from gradwatch.tracking.retained import Retained
 from gradwatch.tracking.sampling import Sampler
 from gradwatch.tracking.search import Searcher
@@ -49,7 +50,7 @@ class Run:
         self.models = Models(on_module)
         self.optimizers = Optimizers(self.models)
         self.search = Searcher(self.models, self.optimizers)
-        self.graphs = Graphs(reads_saved=guard.probes["saved_tensors"])
+        self.graphs = Graphs()
         self.unmarked_graphs = UnmarkedGraphs(self.models, self.graphs, self.search)
         self.retained = Retained(self.models, self.graphs, self.search)
         self.coverage = Coverage(self.models, self.optimizers, self.search)
@@ -57,6 +58,7 @@ class Run:
         self.canaries = Canaries()
         self.sparsity = Sparsity(self.models, settings.sample_every)
         self.memory = Memory(settings, guard, self.models, self.optimizers, self.graphs)
+        self.profiler = Profiler(guard, self.models, self.memory)
         self.holders = Holders(self.search, self.memory.beyond_the_search)
         self.unexplained = Unexplained(self.memory, self.holders, self.graphs, self.search)
 

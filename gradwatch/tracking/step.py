@@ -14,6 +14,9 @@ from gradwatch.tracking.gradient_log import GradientLog
 from gradwatch.tracking.hand_updates import HandUpdates
 from gradwatch.tracking.node_count import NodeCount
 from gradwatch.tracking.optimizers import TrackedOptimizer
+from gradwatch.tracking.phase_times import PhaseTimes
+from gradwatch.tracking.profile.modules import Graph
+from gradwatch.tracking.profile.trace import Trace
 
 
 @dataclass
@@ -23,12 +26,21 @@ class Walked:
     nodes: int | None = None
     # Without AccumulateGrad, as autograd's counter counts them.
     operations: int = 0
-    saved_tensors: int | None = None
-    saved_bytes: Counter[str] = field(default_factory=Counter)
+    # The last, on a sampled step.
+    graph: Graph | None = None
     leaf_ids: set[int] = field(default_factory=set)
     earlier_steps: set[int] = field(default_factory=set)
     walks: int = 0
     complete: bool = True
+
+    @property
+    def saved_tensors(self) -> int | None:
+        return len(self.graph.saved) if self.graph and self.graph.savings else None
+
+    @property
+    def saved_bytes(self) -> Counter[str]:
+        """By device."""
+        return self.graph.bytes_by_device if self.graph else Counter()
 
 
 class Clock:
@@ -51,6 +63,9 @@ class Step:
         self.sampled = False
         self.sampling_seconds = 0.0
         self.started: float | None = None
+        self.times = PhaseTimes()
+        # From the end of the step before a sampled one, where that is foreseen.
+        self.trace: Trace | None = None
         self.nodes = NodeCount(sequence or 0)
         self.backwards = 0
         self.locator = Locator()

@@ -7,7 +7,7 @@ from gradwatch.tracking.step import Clock, Step
 
 
 def gate(on_news=None):
-    return Gate(Guard(), lambda: Step(Clock(), 0), on_news)
+    return Gate(Guard(), lambda: Step(Clock(), 0), on_news, lambda step: None)
 
 
 def test_a_second_thread_waits_for_an_event_that_took_no_lock():

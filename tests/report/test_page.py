@@ -4,6 +4,7 @@ import dataclasses
 import os
 import urllib.error
 import urllib.request
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from selenium.webdriver.support.select import Select
 import gradwatch
 from gradwatch.cli import main
 from gradwatch.records import ShapeChange
+from tests.kit import loss_of, mlp, train
 from tests.report.samples import LEAK, NOTICE, PRUNED, Run, save
-from tests.support import program, wait_for
+from tests.support import needs_saved_tensors, program, wait_for
 
 MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!--{{script}}"
 
@@ -65,6 +67,35 @@ def open_saved(browser, folder, *runs):
     assert main(["report", str(folder), "--html", str(folder / "page.html")]) == 0
     browser.get((folder / "page.html").as_uri())
     assert browser.get_log("browser") == []
+
+
+def test_the_profile_zooms_into_a_module_and_out_again(browser, tmp_path):
+    needs_saved_tensors()
+    model = torch.nn.Sequential(OrderedDict([("body", mlp(64)), (MARKUP.replace(".", ""), torch.nn.Tanh())]))
+    opt = torch.optim.Adam(model.parameters())
+    with gradwatch.attach(model, opt, log_dir=tmp_path) as watch:
+        train(model, opt, 2)
+        watch.profile_next_step()
+        loss_of(model, rows=4096).backward()
+        opt.step()
+        browser.get(watch.url)
+        live = texts(browser, "#profile")
+    open_saved(browser, tmp_path)
+    assert texts(browser, "#profile") == live and browser.title != "ran"
+    assert "in backward" in texts(browser, "#profile .when")[0] and "Saves" in texts(browser, ".advice li")[0]
+    assert len(texts(browser, ".levels i")) == len(watch.profile.levels)
+
+    def share(name):
+        cell, chart = (browser.find_element("css selector", each) for each in (f"[data-name='{name}']", ".icicle"))
+        return cell, cell.rect["width"] / chart.rect["width"]
+
+    sizes = {each.name: each.bytes for each in watch.profile.modules}
+    cell, before = share("body.body")
+    assert before == pytest.approx(sizes["body.body"] / sum(sizes.values()), abs=0.005)
+    cell.send_keys("\n")
+    assert share("body.body")[1] == pytest.approx(1, abs=0.005)
+    share("")[0].click()
+    assert share("body.body")[1] == before
 
 
 def test_the_saved_report_shows_findings_charts_and_changes_with_no_request(browser, tmp_path):

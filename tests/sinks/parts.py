@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gradwatch.module_tree import ModuleProfile
+from gradwatch.profiles import PHASES, Phase, Profile
 from gradwatch.records import (
     DeviceMemory,
     Finding,
@@ -90,6 +92,12 @@ def everything_known(gpus=1):
         "probes": (("graph", True), ("nvml", False)),
         "overhead_seconds": 0.125,
         "errors": 3,
+        "phase_seconds": (0.5, 1.0, 1.25, 0.75),
+        "profile": Profile(
+            7,
+            tuple(ModuleProfile(f"layer_{index}", 3, 501 + index) for index in range(40)),
+            tuple(Phase(name, 0.1, device_seconds=0.2) for name in PHASES),
+        ),
         "last_activity": time.time(),
         "gpus": tuple(GpuReading(name, time.time(), 301, 302, 303, 0.9, 61.0, 305.5) for name in devices),
         "forecasts": tuple(Forecast(place, 401.0, 402.0, 403.0, 404) for place in places),

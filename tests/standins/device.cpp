@@ -21,7 +21,7 @@
 extern "C" {
 struct {
   std::atomic<int64_t> capacity{int64_t{8} << 30}, capturing, sync_debug, no_float64, launches, reads, uploads,
-      contexts;
+      contexts, reports_blocks, lagging, waited_ms;
 } standin_state;
 }
 
@@ -78,7 +78,14 @@ struct Allocator final : c10::DeviceAllocator {
     s.allocation[0].increase(1), s.reserved_bytes[0].increase(std::max<int64_t>(taken + size - kept, 0));
     for (auto* each : {&s.allocated_bytes, &s.active_bytes, &s.requested_bytes}) (*each)[0].increase(size);
     auto* block = new Block{obtain(size), size, current};
+    report(*block, size);
     return {block->data, block, release, Device(kType, current)};
+  }
+  static void report(const Block& block, int64_t change) {
+    auto& s = get().stats[block.device];
+    if (state.reports_blocks)
+      c10::reportMemoryUsageToProfiler(
+          block.data, change, s.allocated_bytes[0].current, s.reserved_bytes[0].current, Device(kType, block.device));
   }
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
@@ -86,6 +93,7 @@ struct Allocator final : c10::DeviceAllocator {
     auto& s = get().stats[block->device];
     s.allocation[0].decrease(1);
     for (auto* each : {&s.allocated_bytes, &s.active_bytes, &s.requested_bytes}) (*each)[0].decrease(block->size);
+    report(*block, -block->size);
     block->size < kMappedFrom ? c10::free_cpu(block->data) : void(munmap(block->data, block->size));
   }
   void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
@@ -122,9 +130,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getDefaultStream(Device d) const override { return getStream(d); }
   Stream getNewStream(Device d, int) const override { return getStream(d); }
   Stream exchangeStream(Stream s) const override { return s; }
-  void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
+  // By the device's clock a kernel takes a millisecond, and the host no time but what it says that it has waited.
+  void record(void** event, const Stream&, const DeviceIndex, const c10::EventFlag) const override {
+    *event = reinterpret_cast<void*>(1 + state.launches + state.waited_ms);
+  }
+  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    TORCH_CHECK(!state.lagging, "both events must be completed before calculating elapsed time");
+    return reinterpret_cast<intptr_t>(end) - reinterpret_cast<intptr_t>(start);
+  }
+  void synchronizeEvent(void*) const override { host_read(), state.lagging = 0; }
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
+  bool queryEvent(void*) const override { return !state.lagging; }
   bool isStreamCapturing(const Stream& s) const override { return touch(s.device_index()), state.capturing; }
   void synchronizeStream(const Stream&) const override { host_read(); }
   void synchronizeDevice(const DeviceIndex) const override { host_read(); }

@@ -81,6 +81,7 @@ def run() -> Dashboard:
         "Device allocator": _allocator(),
         "Autograd graph": _graphs(),
         "Speed": _speed(),
+        "Profile": _profile(),
         "GPU": _gpu(),
         "Ranks compared": _ranks(),
     }
@@ -287,6 +288,30 @@ def _speed() -> list[Panel]:
             {"{{model}}": f"max by (model) ({ranks.rate('overhead_seconds_total')})"},
         ),
     ]
+
+
+def _profile() -> list[Panel]:
+    ranks = CHOSEN_RANKS
+    per_step = f"{ranks.rate('phase_seconds_total')} / ignoring (phase) group_left ({ranks.rate('steps_total')} > 0)"
+    by_host = graph(
+        "Time by phase, on the host",
+        "Of a step, averaged over the chosen ranks. An accelerator's work shows in whichever phase waits for it.",
+        "s",
+        {"{{phase}}": f"avg by (phase) ({per_step})"},
+    )
+    by_device = graph(
+        "Time by phase, on the device",
+        "Of the last sampled step, by the accelerator's own clock. Time under data is time that it stood idle.",
+        "s",
+        {"{{phase}}": f"avg by (phase) ({ranks.now('phase_device_seconds')})"},
+    )
+    modules = graph(
+        "Modules that save most",
+        "What each keeps for the backward, without its children. A `*` stands for repeated blocks, which are summed.",
+        "bytes",
+        {"{{module}}": f"max by (module) ({ranks.now('module_saved_bytes')})"},
+    )
+    return [stacked(by_host, dashed={}), stacked(by_device, dashed={}), modules]
 
 
 def _gpu() -> list[Panel]:

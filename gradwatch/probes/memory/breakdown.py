@@ -15,6 +15,8 @@ from gradwatch.records import MemoryCategory, MemoryUse
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Groups = Mapping[MemoryCategory, Sequence[torch.Tensor]]
+# A device, and an address on it.
+Place = tuple[torch.device, int]
 
 
 def group(
@@ -23,7 +25,7 @@ def group(
     known = set(map(id, parameters))
     # Master weights, and parameters that the model has dropped.
     extra = [tensor for optimizer in optimizers for tensor in tensors_in(optimizer) if id(tensor) not in known]
-    state = _tensors_in([list(optimizer.state.values()) for optimizer in optimizers])
+    state = within([list(optimizer.state.values()) for optimizer in optimizers])
     # A subclass or a mode must not see these reads.
     with torch._C.DisableTorchFunction():
         # Reading `.grad` of a non-leaf warns.
@@ -38,7 +40,7 @@ def group(
 
 def measure(groups: Groups) -> list[MemoryUse]:
     """Memory that two tensors share is counted for the first."""
-    seen: set[tuple[torch.device, int]] = set()
+    seen: set[Place] = set()
     with torch._C.DisableTorchFunction():
         totals = {category: _total(tensors, seen) for category, tensors in groups.items()}
     devices = sorted({device for total in totals.values() for device in total}, key=str)
@@ -63,29 +65,36 @@ def complete(
     return (*named, *(MemoryUse(device, "activations", amount) for device, amount in activations.items()), *other)
 
 
-def _total(tensors: Iterable[torch.Tensor], seen: set[tuple[torch.device, int]]) -> Counter[torch.device]:
+def _total(tensors: Iterable[torch.Tensor], seen: set[Place]) -> Counter[torch.device]:
     total: Counter[torch.device] = Counter()
     for tensor in tensors:
-        for part in (tensor,) if type(tensor) in _PLAIN and tensor.layout is torch.strided else _dense_parts(tensor):
-            try:
-                address, amount = part.data_ptr(), part.nbytes
-            except RuntimeError as error:
-                pass_on(error)
-                continue  # An opaque layout, or a tensor inside a torch.func transform.
-            device = part.device
-            # Meta tensors, lazy parameters and the shards that FSDP has freed have no address.
-            if address and (device, address) not in seen:
-                seen.add((device, address))
-                total[device] += amount
+        for device, amount in new_spans(tensor, seen):
+            total[device] += amount
     return total
 
 
-def _dense_parts(tensor: Any) -> Iterator[torch.Tensor]:
-    if hasattr(tensor, "__tensor_flatten__"):
+def new_spans(tensor: torch.Tensor, seen: set[Place]) -> Iterator[tuple[torch.device, int]]:
+    """Its bytes by device, but for those at a place in `seen`, to which it adds."""
+    for part in dense_parts(tensor):
+        try:
+            address, amount = part.data_ptr(), part.nbytes
+        except RuntimeError as error:
+            pass_on(error)
+            continue  # An opaque layout, or a tensor inside a torch.func transform.
+        # Meta tensors, lazy parameters and the shards that FSDP has freed have no address.
+        if address and (part.device, address) not in seen:
+            seen.add((part.device, address))
+            yield part.device, amount
+
+
+def dense_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+        yield tensor
+    elif hasattr(tensor, "__tensor_flatten__"):
         # A DTensor has the global shape, but only its local shard is here.
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), torch.Tensor):
-                yield from _dense_parts(inner)
+                yield from dense_parts(inner)
     elif tensor.layout is torch.sparse_coo:
         yield from (tensor._indices(), tensor._values())
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -96,10 +105,10 @@ def _dense_parts(tensor: Any) -> Iterator[torch.Tensor]:
         yield tensor
 
 
-def _tensors_in(values: Iterable[object], depth: int = 5) -> Iterator[torch.Tensor]:
+def within(values: Iterable[object], depth: int = 5) -> Iterator[torch.Tensor]:
     """L-BFGS keeps lists of tensors in its state, and Shampoo dicts of them."""
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
         elif depth and isinstance(value, (dict, list, tuple)):
-            yield from _tensors_in(value.values() if isinstance(value, dict) else value, depth - 1)
+            yield from within(value.values() if isinstance(value, dict) else value, depth - 1)

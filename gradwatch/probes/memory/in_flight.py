@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradwatch.probes import frames, graph
 from gradwatch.probes.global_hooks import STEP_WRAPPER
+from gradwatch.probes.profile.saved import shows_most
 from gradwatch.probes.tensors import is_exactly, is_tensor, node_of, storage_of
 from gradwatch.probes.variables import variables
 
@@ -28,7 +29,7 @@ def tensors(left: Sequence[FrameType]) -> list[Tensor]:
     inside = left[: entries[-1] + 1] if entries else ()
     found = [tensor for frame in inside for value in variables(frame).values() for tensor in _tensors_in(value)]
     found += graph.saved_tensors(graph.walk(filter(None, map(node_of, found))).nodes)
-    return [each for each in found if (storage := storage_of(each)) is not None and _shows_most(each, storage.nbytes())]
+    return [each for each in found if (storage := storage_of(each)) is not None and shows_most(each, storage.nbytes())]
 
 
 def _entered(frame: FrameType) -> Phase | None:
@@ -36,10 +37,6 @@ def _entered(frame: FrameType) -> Phase | None:
     if frames.origin(code.co_filename) != "plumbing":
         return None
     return "update" if code is STEP_WRAPPER else _ENTRIES.get(code.co_name)
-
-
-def _shows_most(tensor: Tensor, storage_bytes: int) -> bool:
-    return 2 * tensor.numel() * tensor.element_size() > storage_bytes
 
 
 def _tensors_in(value: object, depth: int = 2) -> Iterator[Tensor]:

@@ -21,12 +21,13 @@ function chartSpecs(columns) {
       line(`reserved ${device}`, "reserved", "quiet"),
     ],
   }));
+  const phases = Object.entries(PHASE_TONES).map(([name, tone]) => line(`${name}_seconds`, name, tone));
   const counts = { value: whole, tick: compact, steps: WHOLE_STEPS };
   return [
     ...memory,
     { title: "Retained graphs", ...counts, least: 4, series: [line("retained_graphs", "graphs", "red")] },
     { title: "Graph nodes", ...counts, series: [line("graph_nodes", "in the backward", "blue"), line("nodes_built", "built", "teal")] },
-    { title: "Step time", value: duration, clipped: true, series: [line("seconds", "time", "blue")] },
+    { title: "Step time", value: duration, clipped: true, series: [line("seconds", "time", "blue"), ...phases] },
     { title: "Parameters", ...counts, series: [{ ...line("parameters", "elements", "violet"), stepped: true }] },
     { title: "Host memory", value: bytes, steps: BYTE_STEPS, series: [line("host", "in use", "blue"), line("workers", "workers", "teal")] },
   ]

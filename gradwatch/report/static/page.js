@@ -3,6 +3,7 @@
 const REFRESH_MS = 3000;
 const byId = (id) => document.getElementById(id);
 const charts = new Charts(byId("charts"));
+const profileView = new ProfileView(byId("profile"));
 const shown = new Map();
 let view = JSON.parse(byId("data").textContent);
 
@@ -75,8 +76,10 @@ function showChoice() {
 
 function showWatch() {
   const watch = view.watches[byId("watch").selectedIndex];
-  byId("history").hidden = !watch;
-  if (!watch) return;
+  whenChanged("profile", watch?.profile, () => profileView.show(watch?.profile));
+  // `gradwatch profile` keeps no history.
+  byId("history").hidden = !watch || Boolean(watch.profile && !watch.columns.step);
+  if (byId("history").hidden) return;
   const last = watch.last_step ?? {};
   const tiles = [
     ["Steps", watch.steps, whole],

@@ -15,12 +15,14 @@ from torch import nn
 
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames
+from gradwatch.probes.graph import Walk
 from gradwatch.probes.memory import breakdown, in_flight, oom
 from gradwatch.probes.memory.oom import Shortage
 from gradwatch.probes.replicas import family
 from gradwatch.probes.tensors import Tally, node_of, read_grad, storage_keys
 from gradwatch.records import Finding, Holding, Kind, Severity
 from gradwatch.rules.base import Failure, Rule, Step
+from gradwatch.rules.memory import layers_at_fault
 from gradwatch.rules.memory.advice import packing_advice, place
 from gradwatch.rules.memory.post_mortem import PostMortem, Scene, Validation
 from gradwatch.wording import size
@@ -31,7 +33,8 @@ KIND = Kind(
     summary="The run ended with an out-of-memory error",
     meaning=(
         "An allocation failed and nothing recovered. The finding gives the request, what the memory was, its "
-        "largest holders by name and the recent trend, and its advice is about whichever takes the memory: a "
+        "largest holders by name, the recent trend, the module that was running and those that save most. Its "
+        "advice is about whichever takes the memory: a "
         "variable, graphs kept in validation, the optimizer's state, a fragmented cache, or the activations."
     ),
     harm="All work since the last checkpoint is lost, and a restart dies the same way.",
@@ -55,7 +58,8 @@ class OutOfMemory(Rule):
     def failed(self, step: Step, failure: Failure) -> Sequence[Finding]:
         # The holder search waits for the end: some loops skip a batch that does not fit many times an hour.
         if found := oom.find_in(failure.error):
-            self._unsettled = step.number, self._examine(step, *found)
+            walk = failure.backward.walk if failure.backward else None
+            self._unsettled = step.number, self._examine(step, *found, walk)
         return ()
 
     def closed(self, step: Step, error: BaseException | None) -> None:
@@ -76,6 +80,8 @@ class OutOfMemory(Rule):
         # detach() in a `finally` block cannot be told from one in an `except` block that goes on to retry.
         if seen := found or oom.find_in(leaving):
             scene, left = self._examine(step, *seen), frames.error_frames(seen[0])
+            if unsettled and unsettled[0] == step.number and unsettled[1].phase == scene.phase == "backward":
+                scene = replace(scene, layers=unsettled[1].layers)  # only then was its graph at hand
         elif unsettled and unsettled[0] == step.number and (error or not threading.main_thread().is_alive()):
             # The process is ending, and whoever caught the error took no further step.
             scene, left = unsettled[1], []
@@ -91,7 +97,7 @@ class OutOfMemory(Rule):
             finding = replace(finding, notes=(*finding.notes, note))
         self.report({finding.subject: finding})
 
-    def _examine(self, step: Step, error: BaseException, shortage: Shortage) -> Scene:
+    def _examine(self, step: Step, error: BaseException, shortage: Shortage, backward: Walk | None = None) -> Scene:
         memory, left = self.run.memory, frames.error_frames(error)
         memory.find_accelerator({shortage.device.partition(":")[0] or "cpu"})
         readings = {each.device: each for each in memory.peek() if each.device.startswith(shortage.device)}
@@ -115,6 +121,8 @@ class OutOfMemory(Rule):
             if node_of(tensor) is None:
                 batch.add(tensor)
         resting = next((each.allocated_bytes for each in memory.devices if each.device == device), None)
+        nodes = [] if backward else list(filter(None, map(node_of, working)))
+        layers = self.run.guard.run("post-mortem", layers_at_fault.examine, self.run, step, left, nodes, backward)
         return Scene(
             shortage,
             site=frames.error_site(error),
@@ -129,6 +137,7 @@ class OutOfMemory(Rule):
             resting=resting and max(0, resting - batch.bytes[device] - pending * bool(recent)),
             rise=history.trend.rise if history else None,
             recent=recent[:1] + recent[1:][-1:],
+            layers=layers or layers_at_fault.Layers(),
         )
 
     def _called(self, left: Sequence[FrameType]) -> nn.Module | None:

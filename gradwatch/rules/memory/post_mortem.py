@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gradwatch.probes.memory.in_flight import Phase
 from gradwatch.probes.memory.oom import Shortage
 from gradwatch.records import Holding, Site
 from gradwatch.rules.memory.advice import SMALLER_BATCH, crowding_advice, stop_growing
+from gradwatch.rules.memory.layers_at_fault import Layers
 from gradwatch.tracking.trend import Rise
 from gradwatch.wording import agree, names, size
 
@@ -46,6 +47,7 @@ class Scene:
     # The first and last (step, bytes in use) of the recent past.
     recent: Sequence[tuple[int, int]]
     holders: Sequence[Holding] = ()
+    layers: Layers = field(default_factory=Layers)
 
 
 class PostMortem:
@@ -76,7 +78,7 @@ class PostMortem:
             ),
             "trend": self._trend(),
         }
-        return [f"{name}: {text}" for name, text in facts.items() if text]
+        return [*(f"{name}: {text}" for name, text in facts.items() if text), *scene.layers.notes]
 
     def advice(self) -> str:
         scene, used = self._scene, self._scene.used
@@ -154,7 +156,10 @@ class PostMortem:
     def _activation_advice(self) -> str:
         if self._scene.validation == "sure":
             return f"{_NO_GRAD}; without that, each layer's activations are saved for a backward that never comes"
-        return f"{_NO_GRAD} if this is one; else {SMALLER_BATCH}" if self._scene.validation else SMALLER_BATCH
+        checkpoint = self._scene.layers.checkpoint
+        shrink = f"use a smaller batch with gradient accumulation, or mixed precision; or {checkpoint}"
+        shrink = shrink if checkpoint else SMALLER_BATCH
+        return f"{_NO_GRAD} if this is one; else {shrink}" if self._scene.validation else shrink
 
     def _held(self, holder: Holding) -> int:
         return dict(holder.bytes_by_device).get(self._device, 0)

@@ -1,0 +1,93 @@
+"""`gradwatch profile`: a few steps of an unchanged script, and where their memory and time went."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from gradwatch.commands.output import fail, html_problem, show, tell, write_html
+from gradwatch.commands.scripts import add_script_arguments, script_command
+from gradwatch.config import switched_on
+from gradwatch.records import Status
+
+_STEPS = 5
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "profile",
+        help="show where a script's memory and time go, and what would lower its peak",
+        usage="gradwatch profile [--steps N] [--log-dir DIR] [--html FILE] [--json] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a script for a few steps, end it as sys.exit(0) would, and show the step with the highest "
+        "peak. Everything after the script or module is the script's own.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--steps", type=int, default=_STEPS, metavar="N", help=f"steps to run (default: {_STEPS})")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the charts, as one self-contained file")
+    parser.add_argument("--json", action="store_true", help="print JSON; what the script prints goes to stderr")
+    add_script_arguments(parser, log_help="keep the run log here, for `gradwatch compare`")
+    parser.set_defaults(handle=functools.partial(_profile, parser))
+
+
+def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    from gradwatch.launch import runner
+    from gradwatch.launch.step_limit import StepLimit
+
+    if options.steps < 1:
+        parser.error(f"argument --steps: must be 1 or more, not {options.steps}")
+    if options.html and (problem := html_problem(options.html)):
+        parser.error(problem)
+    if options.html and not options.html.parent.is_dir():
+        parser.error(f"cannot write {options.html}: there is no folder {options.html.parent}")
+    if switched_on("GRADWATCH_DISABLE"):
+        parser.error("GRADWATCH_DISABLE is set, so nothing would be profiled")
+    command = script_command(parser, options)
+    # A page that is gone after a few steps is of no use.
+    os.environ.setdefault("GRADWATCH_METRICS_PORT", "off")
+    # The script may replace the stream, or change its working directory.
+    with open(os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding) as stream:
+        if options.json:
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        conclude = functools.partial(_conclude, stream, options.json, options.html and options.html.absolute())
+        return runner.run(command, options.is_module, conclude, StepLimit(options.steps))
+
+
+def _conclude(stream: TextIO, as_json: bool, html: Path | None, statuses: Sequence[Status], status: int) -> int:
+    from gradwatch.launch.runner import give_verdict
+    from gradwatch.report import page, summary
+    from gradwatch.report.recording import Recording
+
+    shown = summary.profiled(statuses)
+    status = give_verdict(statuses, status, fail_on=None, min_steps=0)
+    if not shown:
+        tell("profile", "no optimizer step was seen, so there is no profile")
+        return status or 4
+    # Under torchrun all ranks share the terminal and the file. Each has its own log.
+    if all(each.identity.rank for each in statuses):
+        return status
+    several = any(each.identity.world_size > 1 for each in statuses)
+    if as_json:
+        first, *others = map(_as_data, shown)
+        show(json.dumps({**first, "others": others}, indent=2), stream)
+    else:
+        show("\n" + "\n\n".join(summary.profile_text(each, several) for each in shown), stream)
+    if html:
+        recordings = [Recording(each, (), (), time.time()) for each in (*shown, *statuses)]
+        distinct = list({id(each.status): each for each in recordings}.values())
+        if problem := write_html(html, page.render(distinct)):
+            return status or fail("profile", problem)
+        tell("profile", f"wrote {html}")
+    return status
+
+
+def _as_data(status: Status) -> dict[str, Any]:
+    assert status.best_profile
+    return {"model": status.identity.model, "rank": status.identity.rank, **dataclasses.asdict(status.best_profile)}

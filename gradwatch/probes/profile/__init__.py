@@ -1,0 +1,1 @@
+"""What a profile reads from torch: saved tensors, each allocation, and a device's clock."""

@@ -1,0 +1,45 @@
+"""What the profile adds to a post-mortem: the module that was running, and those whose activations take most."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+from gradwatch.module_tree import fold
+from gradwatch.probes import frames
+from gradwatch.probes.graph import Walk
+from gradwatch.probes.replicas import family
+from gradwatch.probes.tensors import Node
+from gradwatch.rules.base import Run, Step
+from gradwatch.tracking.profile.advice import checkpoint_by_size
+from gradwatch.wording import printable, size
+
+_MODULES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Layers:
+    notes: tuple[str, ...] = ()
+    # The blocks that are worth checkpointing, as advice.
+    checkpoint: str | None = None
+
+
+def examine(run: Run, step: Step, left: Sequence[FrameType], nodes: list[Node], backward: Walk | None) -> Layers:
+    """`left` are the frames that the error has left, innermost first, and `nodes` those of the tensors in them."""
+    named = {family(module): (name, module) for name, module in run.models.modules()}
+    called = frames.selves(frame for frame in left if frame.f_code.co_name == "_call_impl")
+    running, part = next((named[key] for key in map(family, called) if key in named), None), "forward"
+    if running is None and backward:
+        key, part = run.profiler.module_in_backward(step, backward), "backward"
+        running = next((pair for pair in named.values() if id(pair[1]) == key), None)
+    notes = [f"running: the {part} of `{running[0] or 'the model'}` ({type(running[1]).__name__})"] if running else []
+    modules, when = run.profiler.modules_so_far(step, nodes), "so far"
+    if not modules and (latest := run.profiler.latest):
+        modules, when = latest.modules, f"at step {latest.step:,}"
+    owns = sorted((branch.own for _, branch in fold(modules).descend()), key=lambda own: -(own.saved_bytes or 0))
+    if most := [f"`{own.name}` {size(own.saved_bytes)}" for own in owns[:_MODULES_NAMED] if own.saved_bytes]:
+        notes.append(f"most saved for backward, {when}: {', '.join(most)}")
+    if measured := run.profiler.with_peaks:
+        heading = f"by the profile of step {measured.step:,}, whose peak was {size(measured.peak_bytes or 0)}"
+        notes += [f"{heading}: {each}" for each in measured.advice if each.saves_bytes or each.kind == "largest_batch"]
+    advice = checkpoint_by_size(modules)
+    return Layers(tuple(map(printable, notes)), advice.text if advice else None)
