@@ -167,7 +167,7 @@ def test_a_profiler_on_a_schedule_gets_every_trace(watched, more):
             step(model, opt)
             theirs.step()
     watch.detach()
-    assert traces == [2, 4 if more else 2]
+    assert traces == [2, 4 if more or torch.__version__ < "2.5" else 2]
 
 
 def test_a_range_that_spans_recordings_does_not_corrupt_memory():
