@@ -31,6 +31,7 @@ def attach(
     ignore: str | Iterable[str] | None = None,
     on_finding: Callable[[Finding], object] | None = None,
     sample_every: int | None = None,
+    notify: str | Iterable[str] | None = None,
 ) -> Watch:
     """Starts watching a model's training, without changing it. Optimizers that are built later are followed too.
 
@@ -46,6 +47,7 @@ def attach(
         ignore: kinds of finding, or "kind:subject-glob".
         on_finding: called with each new finding, on the training thread.
         sample_every: the steps between costly checks; by default a time budget decides.
+        notify: send each warning or worse, and a failed run, to these Apprise URLs or webhooks.
     """
     from gradwatch.config import read_settings, switched_on
 
@@ -64,6 +66,7 @@ def attach(
         ignore=ignore,
         on_finding=on_finding,
         sample_every=sample_every,
+        notify=notify,
     )
     return Watch(start(model, opt, settings))
 
@@ -77,3 +80,18 @@ def resync(kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable
     from gradwatch.core.agent import agents, repair
 
     return repair(agents(), kept, copies)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext gradwatch` watches whatever trains in the kernel."""
+    from gradwatch.config import switched_on
+    from gradwatch.launch import extension
+
+    if not switched_on("GRADWATCH_DISABLE"):
+        extension.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from gradwatch.launch import extension
+
+    extension.unload()

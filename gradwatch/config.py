@@ -6,7 +6,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,12 @@ class Settings:
     ignore: tuple[str, ...] = ()
     on_finding: Callable[[Finding], object] | None = None
     sample_every: int | None = None
+    # Secrets, which are in no message and no repr.
+    notify: tuple[str, ...] = field(default=(), repr=False)
+    # A bad keyword raises at once, which is worth the second that a check takes. A bad variable warns later.
+    checks_notify: bool = False
     # From the environment only.
-    token: str | None = None
+    token: str | None = field(default=None, repr=False)
     host_memory_limit: int | None = None
     oom_snapshot: bool = False
 
@@ -73,7 +77,7 @@ def read_settings(**keywords: object) -> Settings:
             except (TypeError, ValueError) as error:
                 pass_on(error)
                 _warn(f"{variable} {error}; using the default")
-    return Settings(**values)
+    return Settings(**values, checks_notify=bool(keywords.get("notify")))
 
 
 def read_variable(variable: str) -> str:
@@ -153,6 +157,19 @@ def _gateway(value: object) -> str:
     return url.rstrip("/")
 
 
+def _urls(value: object) -> tuple[str, ...]:
+    given = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else [value]
+    if not all(isinstance(each, str) for each in given):
+        raise TypeError("must be a URL as a string, or a list of them")
+    # A comma also stands inside some URLs, between the addresses of an e-mail.
+    parts = (part for each in given for part in re.split(r"[\s,;]+(?=[\w+.-]+://)", str(each).strip(" \t\r\n,;")))
+    urls = tuple(dict.fromkeys(filter(None, parts)))
+    for number, url in enumerate(urls, 1):
+        if not re.match(r"[\w+.-]+://", url):
+            raise ValueError(f"must be URLs such as slack://TOKEN or https://HOST/PATH, and number {number} is none")
+    return urls
+
+
 def _severity(value: object) -> object:
     if value not in SEVERITIES:
         raise ValueError(f"must be one of {', '.join(SEVERITIES)}, not {value!r}")
@@ -204,6 +221,7 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[str], object], Callable[[object]
     "ignore": ("GRADWATCH_IGNORE", _parse_patterns, _patterns),
     "on_finding": (None, str, _callback),
     "sample_every": ("GRADWATCH_SAMPLE_EVERY", _parse_number, _whole_number(1)),
+    "notify": ("GRADWATCH_NOTIFY", str, _urls),
     "token": ("GRADWATCH_METRICS_TOKEN", str, _text),
     "host_memory_limit": ("GRADWATCH_HOST_MEMORY_LIMIT", _parse_bytes, _whole_number(1)),
 }

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gradwatch import markup
 from gradwatch.module_tree import Branch, ModuleProfile, fold
 from gradwatch.wording import duration, printable, size, table
 
@@ -87,6 +88,16 @@ class Profile:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        return markup.block(
+            markup.line(str(self).partition("\n")[0]),
+            markup.table(module_rows(self.modules)),
+            markup.table(phase_rows(self)),
+            markup.line(peak_line(self)),
+            *(markup.line(f"{number}. {advice}") for number, advice in enumerate(self.advice, 1)),
+            *(markup.line(f"note: {note}") for note in self.notes),
+        )
+
 
 def module_rows(modules: Sequence[ModuleProfile]) -> Iterator[list[str]]:
     """The heading, and the largest branches in the model's order. A row includes those beneath it."""
@@ -103,7 +114,7 @@ def module_rows(modules: Sequence[ModuleProfile]) -> Iterator[list[str]]:
         total = branch.total
         if is_shown := id(branch) in shown:
             yield [
-                "  " * depth + _label(total) if depth else "all",
+                "  " * depth + label(total) if depth else "all",
                 f"{total.count:,}" if total.count > 1 else "",
                 "?" if total.nodes is None else f"{total.nodes:,}",
                 *(_bytes(getattr(total, figure)) for figure in columns.values()),
@@ -134,7 +145,8 @@ def peak_line(profile: Profile) -> str:
     return line + (f", as measured at step {profile.peak_step}" if profile.peak_step else "")
 
 
-def _label(module: ModuleProfile) -> str:
+def label(module: ModuleProfile) -> str:
+    """With its class, where its own name is only a number."""
     name = module.name if len(module.name) <= _LONGEST_NAME else f"...{module.name[3 - _LONGEST_NAME :]}"
     is_numbered = name.rpartition(".")[2][:1] in "*{0123456789"
     return f"{name} ({module.kind[:_LONGEST_NAME]})" if is_numbered and module.kind else name

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from gradwatch import markup
 from gradwatch.profiles import Profile
 from gradwatch.wording import names, printable
 
@@ -58,13 +59,42 @@ class Finding:
 
     def __str__(self) -> str:
         lines = [f"gradwatch {self.severity}[{self.kind}] step {self.step}: {self.message}"]
-        if self.location:
-            lines.append(f"  --> {self.location}" + (f" in {self.function}" if self.function else ""))
-            if self.source:
-                lines.append(f"{self.location.rpartition(':')[2]:>5} |     {self.source}")
+        lines += _place_lines(self.location, self.function, self.source)
         lines += [f"  note: {note}" for note in self.notes]
         lines.append(f"  help: {self.fix}")
         return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        diagnosis = markup.card(str(self), self.severity)
+        if self.resolved_step is None:
+            return markup.block(diagnosis)
+        label = f"resolved at step {self.resolved_step}: {self.kind}, {self.subject}"
+        return markup.block(markup.folded(label, diagnosis))
+
+
+def _place_lines(location: str | None, function: str | None, source: str | None) -> list[str]:
+    lines = [f"  --> {location}" + (f" in {function}" if function else "")] if location else []
+    return [*lines, f"{location.rpartition(':')[2]:>5} |     {source}"] if location and source else lines
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The error that a job ended with, and the innermost line of the user's that it came through."""
+
+    kind: str
+    message: str
+    # It only says that another rank has died.
+    is_echo: bool = False
+    location: str | None = None
+    function: str | None = None
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.kind, self.message))) + (f", at {self.location}" if self.location else "")
+
+    def in_full(self) -> str:
+        first = "  " + ": ".join(filter(None, (self.kind, self.message)))
+        return "\n".join(map(printable, [first, *_place_lines(self.location, self.function, self.source)]))
 
 
 class FindingError(RuntimeError):
@@ -154,7 +184,7 @@ class HostMemory:
     limit_source: str | None = None
 
 
-MemoryCategory = Literal["parameters", "gradients", "optimizer", "buffers", "activations", "retained", "other"]
+MemoryCategory = Literal["parameters", "gradients", "optimizer", "buffers", "activations", "data", "retained", "other"]
 
 
 @dataclass(frozen=True)
@@ -230,6 +260,9 @@ class StepRecord:
     memory: tuple[MemoryUse, ...] | None = None
     # Data, forward, backward and update, by the host's clock; None for one that was not seen apart from the others.
     phase_seconds: tuple[float | None, ...] = ()
+    # When the sampled fields were measured. It is an earlier step where they have been filled in from that one.
+    sampled_step: int | None = None
+    sampled_time: float | None = None
 
 
 _REASONS = {
@@ -273,6 +306,9 @@ class Repair:
         parts = [f"{what.replace('_', ' ')}: {names(found)}{_REASONS.get(what, '')}" for what, found in fields]
         return "\n".join(parts if self else ["nothing to repair", *parts])
 
+    def _repr_html_(self) -> str:
+        return markup.block(markup.card(str(self), "warning" if self.left_out or self.state_reset else "good"))
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -285,6 +321,25 @@ class Identity:
     started: float
     # The same for the ranks of one launch, and another for the next; None where the launcher does not tell.
     launch: str | None = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One of a watch's models, by the name of its variable or else of its class."""
+
+    name: str
+    kind: str
+    # The steps that updated it. A GAN's two networks take turns.
+    updates: int
+
+
+@dataclass(frozen=True)
+class Round:
+    """The changes to parameters and buffers that one step saw."""
+
+    step: int
+    changes: int
+    first: str
 
 
 @dataclass(frozen=True)
@@ -319,6 +374,15 @@ class Status:
     profile: Profile | None = None
     # The last one whose peaks were asked for. A later one has replaced it as `profile` if the model has changed.
     peak_profile: Profile | None = None
+    models: tuple[Trained, ...] = ()
+    # The last 1,024.
+    rounds: tuple[Round, ...] = ()
+    # In a notebook the watch runs on after an error, and this goes at the next step.
+    error: Crash | None = None
+    # No cell of its notebook is running.
+    is_paused: bool = False
+    # Where its log is, once it has one.
+    log_dir: str | None = None
 
     @property
     def best_profile(self) -> Profile | None:
@@ -332,7 +396,7 @@ class Status:
 
 def verdict_of(statuses: Sequence[Status]) -> Verdict:
     """Of the watches of one job, so far."""
-    if any(status.state == "failed" for status in statuses):
+    if any(status.state == "failed" or status.error for status in statuses):
         return "failed"
     if any(finding.severity != "info" for status in statuses for finding in status.findings):
         return "findings"
@@ -348,7 +412,7 @@ class Source(Protocol):
         """The last 1,024 steps."""
 
     def timeline(self) -> tuple[StepRecord, ...]:
-        """The whole run in at most 1,024 evenly spaced steps, with sampled fields filled in."""
+        """The whole run in at most 1,024 evenly spaced steps and the slowest, with sampled fields filled in."""
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         """The last 1,024 shape changes with their steps, those of an unfinished step included."""

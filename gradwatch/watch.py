@@ -52,6 +52,12 @@ class Watch:
         if self._agent:
             self._agent.profile_next(1)
 
+    def scalars(self) -> dict[str, float]:
+        """The latest figures as `{"gradwatch/...": float}`, for any tracker. It waits for no device."""
+        from gradwatch.sinks.scalars import scalars
+
+        return scalars(self._agent.status()) if self._agent else {}
+
     def resync(
         self, kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable[object] | None = None
     ) -> Repair:

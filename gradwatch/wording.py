@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Container, Iterable, Sequence
 
 # Control characters, line separators, marks that reorder text, and the surrogates of undecodable file names.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,11 +27,25 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 10 else f"{1000 * seconds:,.{0 if seconds >= 0.1 else 2}f} ms"
 
 
-def table(rows: Iterable[Sequence[str]]) -> list[str]:
-    """Names on the left, and figures set to the right."""
+def span(seconds: float) -> str:
+    """A time that a person has waited."""
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return count(seconds // length, unit)
+    return count(seconds // 1, "second")
+
+
+def date(moment: float) -> str:
+    """In the reader's time zone. A damaged log can have any number here."""
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(min(max(moment, 0), 2**32)))
+
+
+def table(rows: Iterable[Sequence[str]], words: Container[int] = (0,)) -> list[str]:
+    """The columns that hold `words` are set to the left, and figures to the right."""
     cells = [list(map(printable, row)) for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    forms = [f"{'<' if index in words else '>'}{width}" for index, width in enumerate(widths)]
+    return ["  ".join(map(format, row, forms)).rstrip() for row in cells]
 
 
 def count(number: float, noun: str) -> str:

@@ -68,7 +68,9 @@ def _conclude(stream: TextIO, as_json: bool, html: Path | None, statuses: Sequen
     shown = summary.profiled(statuses)
     status = give_verdict(statuses, status, fail_on=None, min_steps=0)
     if not shown:
-        tell("profile", "no optimizer step was seen, so there is no profile")
+        ran_out = any(finding.kind == "out_of_memory" for each in statuses for finding in each.findings)
+        hint = "; profile it with a batch that fits, to learn the largest and what would save memory" * ran_out
+        tell("profile", f"no optimizer step was seen, so there is no profile{hint}")
         return status or 4
     # Under torchrun all ranks share the terminal and the file. Each has its own log.
     if all(each.identity.rank for each in statuses):

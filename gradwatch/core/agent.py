@@ -6,8 +6,10 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
+import socket
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,9 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch import exits, messages
+from gradwatch import exits, messages, notebooks
 from gradwatch.background import join_threads, start_thread
 from gradwatch.config import Settings
+from gradwatch.core.crashes import describe
 from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
 from gradwatch.core.identity import identify, local_rank
@@ -27,6 +30,7 @@ from gradwatch.core.step_path import StepPath
 from gradwatch.probes import hooks
 from gradwatch.probes.models import named_modules, unwrap_compiled
 from gradwatch.records import (
+    Crash,
     Finding,
     FindingError,
     Identity,
@@ -36,6 +40,7 @@ from gradwatch.records import (
     Sink,
     Status,
     StepRecord,
+    Trained,
     Verdict,
     at_least,
     verdict_of,
@@ -43,15 +48,18 @@ from gradwatch.records import (
 from gradwatch.repair.resync import resync
 from gradwatch.rules.base import Rule
 from gradwatch.sinks import console
+from gradwatch.sinks.notifier import Notifier
 from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.runlog import RunLog
 from gradwatch.sinks.server import Endpoint
 from gradwatch.tracking.run import Run
+from gradwatch.wording import printable
 
 on_start: list[Callable[[Agent], None]] = []
 _agents: list[Agent] = []
 _without_overrides = torch._C.DisableTorchFunction
 _CLOSER = "gradwatch-close"
+_MOST_NAMED = 32
 
 
 def agents() -> list[Agent]:
@@ -76,8 +84,12 @@ class Agent:
         taken = {other.identity.model for other in _agents}
         name = next(each for n in range(1, len(taken) + 2) if (each := f"{name}-{n}" if n > 1 else name) not in taken)
         self.settings = settings
-        self.identity: Identity = identify(settings.run, name)
+        self.identity: Identity = identify(settings.run or _notebook_run(), name)
         self.history = History()
+        # For a notebook: what shows a finding in place of the console, whether its kernel rests between cells, and
+        # whether the watch waits for the next model when the last has gone.
+        self.show: Callable[[Agent, Finding], None] | None = None
+        self.is_paused = self.outlives_models = False
         # Called in the training loop, after a finding has changed or a step's peaks have been measured.
         self.on_news: Callable[[Agent], None] | None = None
         self.findings = Findings(settings, lambda: self.path.steps + 1)
@@ -85,13 +97,18 @@ class Agent:
         self.path: StepPath = StepPath(self.run, self.history, self._report, self._after_event)
         self._gate = self.path.gate
         self._state: RunState = "running"
+        # With the steps that had been taken by then.
+        self._crash: tuple[Crash | None, int] = None, 0
+        self._log: RunLog | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
         guard = self.run.guard
         endpoint = guard.run("server", Endpoint, self, settings, guard, local_rank())
         self.url = endpoint.url if endpoint else None
-        kinds: list[Callable[..., Sink]] = [Pushgateway, RunLog] if settings.pushgateway else [RunLog]
+        gateway = guard.run("Pushgateway", Pushgateway, self, settings, guard) if settings.pushgateway else None
+        self._log = guard.run("RunLog", RunLog, self, settings, guard)
+        self._notifier = guard.run("Notifier", Notifier, self, settings, guard) if settings.notify else None
         # The endpoint closes last, since it may wait for one more scrape.
-        sinks = [*(guard.run(kind.__name__, kind, self, settings, guard) for kind in kinds), endpoint]
+        sinks = gateway, self._log, self._notifier, endpoint
         self._sinks: list[Sink] = [sink for sink in sinks if sink]
         _register(self)
         hooks.add(self.path)
@@ -101,6 +118,10 @@ class Agent:
     def add_models(self, *models: nn.Module) -> None:
         with self._gate.exclusive(), _without_overrides():
             self.run.add_models(list(map(unwrap_compiled, models)))
+
+    def give_up_predecessor(self, model: nn.Module) -> None:
+        with self._gate.exclusive():
+            hooks.uncover(self.run.models.release_predecessor(model))
 
     def add_tensors(self, tensors: Mapping[str, Tensor] | list[Tensor], declared: bool) -> None:
         with self._gate.exclusive(), _without_overrides():
@@ -183,11 +204,20 @@ class Agent:
                 self._announce(may_raise=False)
             finally:
                 failed = error and not (isinstance(error, SystemExit) and not error.code)
-                self._state = "failed" if failed else "finished"
+                crash = self.run.guard.run("crash", describe, error, self.settings.notify) if error and failed else None
+                self._crash, self._state = (crash, self.path.steps), "failed" if failed else "finished"
                 if wait or not start_thread(self._release, _CLOSER):
                     self._release()
         elif wait:
             wait_for_closing()
+
+    def survive(self, error: BaseException) -> None:
+        """An error has ended a notebook's cell, and not its kernel."""
+        guarded = self.run.guard.run
+        if self._state == "running" and (crash := guarded("crash", describe, error, self.settings.notify)):
+            self._crash = crash, self.path.steps
+            if self._notifier:
+                guarded("Notifier", self._notifier.failed, crash)
 
     def close_at_exit(self) -> None:
         # Python leaves an uncaught exception here; a prompt or a notebook also leaves those that the user survived.
@@ -219,6 +249,11 @@ class Agent:
             phase_seconds=tuple(seconds or None for seconds in history.phase_seconds),
             profile=run.profiler.latest,
             peak_profile=run.profiler.with_peaks,
+            models=self._models(),
+            rounds=history.rounds,
+            error=self._crash[0] if self._crash[1] == self.path.steps else None,
+            is_paused=self.is_paused,
+            log_dir=self._log.folder if self._log else None,
         )
 
     def recent(self) -> tuple[StepRecord, ...]:
@@ -229,6 +264,11 @@ class Agent:
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()
+
+    def _models(self) -> tuple[Trained, ...]:
+        """Those that were last alive, since a watch ends when they have gone."""
+        views = self.run.models.views or self.run.models.last_views
+        return tuple(Trained(printable(view.title), printable(view.kind), view.updates) for view in views[:_MOST_NAMED])
 
     def _stop_events(self) -> bool:
         """False if another thread has just done so."""
@@ -247,7 +287,7 @@ class Agent:
 
     def _after_event(self) -> None:
         self._announce(may_raise=True)
-        if not self.run.models.views:
+        if not self.run.models.views and not self.outlives_models:
             self.close(wait=False)
         if self.on_news:
             self.on_news(self)
@@ -259,7 +299,10 @@ class Agent:
         try:
             while untold:
                 finding, loud = untold.pop(0)
-                guarded("logging", console.say, finding, loud)
+                if self.show:
+                    guarded("notebook", self.show, self, finding)
+                else:
+                    guarded("logging", console.say, finding, loud)
                 for sink in self._sinks:
                     guarded(type(sink).__name__, sink.emit, finding)
                 if loud and settings.on_finding:
@@ -278,6 +321,12 @@ class Agent:
         for sink in self._sinks:
             self.run.guard.run(f"closing {type(sink).__name__}", sink.close)
         messages.flush()
+
+
+def _notebook_run() -> str | None:
+    """A notebook's name goes before a scheduler's job id, which all the notebooks of one server share."""
+    name = notebooks.name()
+    return name and f"{name}-{zlib.crc32(f'{socket.gethostname()} {os.getpid()}'.encode()) % 2**24:06x}"
 
 
 _exit_handler_pid = 0

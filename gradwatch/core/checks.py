@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from time import perf_counter, thread_time
+from time import perf_counter, thread_time, time
 from typing import Any, Literal
 
 import torch
@@ -50,7 +50,7 @@ class Checks:
             self._measure_holders(step, Moment(step.number, step.earlier_batches + step.batches_begun), None)
 
     def walk(self, step: Step, roots: list[Node], inputs: Sequence[Any] | None) -> None:
-        if step.walked and step.walked.walks >= _WALKS_PER_STEP:
+        if step.walked and step.walked.walks >= max(_WALKS_PER_STEP, step.trace.most_graphs if step.trace else 0):
             return
         run, started = self._run, perf_counter()
         with collector_paused():
@@ -160,7 +160,7 @@ class Checks:
         host = run.memory.read_host()
         self._measure_holders(step, Moment(step.number), host)
         tensors, sizes = self._guarded("retained", run.kept_alive) or (0, Counter[str]())
-        uses = self._guarded("breakdown", run.memory.after_step, host, sizes)
+        uses = self._guarded("breakdown", run.memory.after_step, host, sizes, run.profiler.data_bytes)
         # Searches have an allowance of their own, which is in CPU time.
         step.sampling_seconds += thread_time() - started - (run.search.seconds - searching)
         knows_retained = run.sees_graphs and (graph.READS_SAVED or run.graphs.retained <= HEALTHY_GRAPHS)
@@ -176,6 +176,8 @@ class Checks:
             "sparsity": run.sparsity.share if run.sparsity.step == step.number else None,
             "host": host,
             "memory": uses or (),
+            "sampled_step": step.number,
+            "sampled_time": time(),
         }
 
     def profile(self, step: Step, seconds: Sequence[float], totals: Sequence[float]) -> None:

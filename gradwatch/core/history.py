@@ -1,14 +1,16 @@
 """Step records in constant memory. One thread writes at a time; any thread may read."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import fields
+from heapq import heappush, heapreplace
 from typing import Any
 
 from gradwatch.profiles import PHASES
-from gradwatch.records import ShapeChange, StepRecord
+from gradwatch.records import Round, ShapeChange, StepRecord
 
 _KEPT = 1024
+_SLOWEST_KEPT = 64
 # A record's first five fields, any others that it has, and its phases' seconds. The record is made only when read.
 Row = tuple[int, float, float, int | None, int | None, Mapping[str, Any] | None, list[float]]
 _FIRST_FIELDS = [field.name for field in fields(StepRecord)][:5]
@@ -33,6 +35,11 @@ class History:
         self._changes: deque[tuple[int, ShapeChange]] = deque(maxlen=_KEPT)
         self._timeline: list[tuple[Row, Mapping[str, Any]]] = []
         self._stride = 1
+        # A heap, so that a stall outlasts the thinning of the timeline.
+        self._slowest: list[tuple[float, int, Row, Mapping[str, Any]]] = []
+        self._slow_from = 0.0
+        # Replaced whole.
+        self.rounds: tuple[Round, ...] = ()
         self._samples: dict[str, Any] = {}
 
     @property
@@ -42,6 +49,10 @@ class History:
     def add(self, row: Row) -> None:
         self.seconds += row[2]
         self._recent.append(row)
+        if row[2] > self._slow_from:
+            slowest = self._slowest
+            (heappush if len(slowest) < _SLOWEST_KEPT else heapreplace)(slowest, (row[2], row[0], row, self._samples))
+            self._slow_from = slowest[0][0] if len(slowest) == _SLOWEST_KEPT else 0.0
         if not (row[0] - 1) % self._stride:
             self._timeline.append((row, self._samples))
             if len(self._timeline) == _KEPT:
@@ -52,7 +63,11 @@ class History:
         known = {name: value for name, value in samples.items() if value is not None or name in unknown}
         self._samples = {**self._samples, **known}
 
-    def add_changes(self, step: int, changes: Iterable[ShapeChange]) -> None:
+    def add_changes(self, step: int, changes: Sequence[ShapeChange]) -> None:
+        if changes and self.rounds and (last := self.rounds[-1]).step == step:
+            self.rounds = (*self.rounds[:-1], Round(step, last.changes + len(changes), last.first))
+        elif changes:
+            self.rounds = (*self.rounds[1 - _KEPT :], Round(step, len(changes), changes[0].name))
         for change in changes:
             self._changes.append((step, change))
             self.changes_total += 1
@@ -66,7 +81,9 @@ class History:
         return tuple(_record(row, {}) for row in tuple(self._recent))
 
     def timeline(self) -> tuple[StepRecord, ...]:
-        return tuple(_record(row, {**samples, "shape_changes": ()}) for row, samples in tuple(self._timeline))
+        slowest = (each[2:] for each in tuple(self._slowest))
+        rows = {row[0]: (row, samples) for row, samples in (*tuple(self._timeline), *slowest)}
+        return tuple(_record(rows[step][0], {**rows[step][1], "shape_changes": ()}) for step in sorted(rows))
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return tuple(self._changes)

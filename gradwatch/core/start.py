@@ -9,9 +9,12 @@ from gradwatch.core.agent import Agent, agents, wait_for_closing
 from gradwatch.probes import hooks
 from gradwatch.probes.models import model_name, named_modules, unwrap_compiled
 from gradwatch.probes.tensors import is_tensor
+from gradwatch.sinks import notifier
 
 
 def start(model: object, opt: object, settings: Settings) -> Agent:
+    if settings.checks_notify and (problem := notifier.problem_with(settings.notify)):
+        raise ValueError(f"notify cannot be used: {problem}")
     tensors = _tensors(model)
     others = [] if isinstance(model, dict) and tensors else [each for each in _listed(model) if not is_tensor(each)]
     models = [unwrap_compiled(_model(each)) for each in others]

@@ -21,6 +21,7 @@ from gradwatch.core.history import History
 from gradwatch.core.strangers import Strangers
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames, graph, node_ages
+from gradwatch.probes.models import ModelView
 from gradwatch.probes.tensors import read_device, read_grad, read_shape
 from gradwatch.probes.watchers import Stepped, thread
 from gradwatch.profiles import BACKWARD, DATA, FORWARD, PHASES, UPDATE
@@ -107,6 +108,10 @@ class StepPath:
                 step.modules_called = 0
                 if not models.unchanged() and self.rescan(step):
                     self.checks.step_opened(step, True, self._mean_step_seconds())
+        if step.trace and step.trace.wants_peaks:
+            self._run.guard.run("profile", self._profiler.before_forward, step, module)
+        if thread.other_model_ran > step.times.resumed and step.times.spent_on == DATA:
+            step.times.is_shared = True
         step.trailing, self.saw_forward, step.times.phase = False, True, FORWARD
         if key in trials.resting:
             trials.wake(module)
@@ -194,6 +199,7 @@ class StepPath:
         for optimizer, position in stepped:
             if (tracked := self._admit(step, optimizer)) is not None:
                 tracked.position, tracked.last_step, last = position, step.number, (tracked, optimizer)
+                _count_update(tracked.views, step.number)
         if last:
             if step.sampled:
                 self.checks.before_update(step, *last, has_closure=True)
@@ -257,7 +263,9 @@ class StepPath:
             by_hand.optimizer_stepped()
         by_hand.waited, by_hand.training_line = 0, step.backward_position
         step.stepped[tracked] = step.stepped.get(tracked, 0) + 1
-        tracked.sequence, tracked.thread = self._node_counter(), step.thread
+        tracked.sequence, tracked.thread, number = self._node_counter(), step.thread, self._clock.step - (not step.open)
+        for view in tracked.views:  # `_count_update`, without the call
+            view.updates, view.updated_at = view.updates + (view.updated_at != number), number
         if step.open:
             self._close(step, tracked.sequence)
             step.trailing = step.backwards > 0
@@ -362,6 +370,7 @@ class StepPath:
 
     def _close_by_hand(self, step: Step) -> None:
         tensors, step.by_hand.training_line = step.by_hand.tensors(), step.backward_position
+        _count_update([view for view in step.by_hand.views if not view.called_at < step.opened_at], step.number)
         if step.sampled:
             step.canary = self._run.guard.run("canaries", self._canaries.choose, [tensors], step.canary)
         turned = step.canary is not None and self._canaries.has_turned(step.canary, tensors, self._clock.step)
@@ -420,3 +429,9 @@ class StepPath:
         # The next step's data comes before its first event.
         if self._profiler.wanted or (memory.allocator and graphs.round >= self._sampler.next_step):
             run.guard.run("profile", self._profiler.begin, step)
+
+
+def _count_update(views: Sequence[ModelView], number: int) -> None:
+    """Several optimizers may update one model in one step."""
+    for view in views:
+        view.updates, view.updated_at = view.updates + (view.updated_at != number), number

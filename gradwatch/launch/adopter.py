@@ -26,7 +26,8 @@ _MOST_MODELS = 32
 class Adopter:
     """It is also the `Finder` that the hooks call, with the real one behind a lock and the guard."""
 
-    def __init__(self, guard: Guard, settings: Callable[[], Settings]) -> None:
+    def __init__(self, guard: Guard, settings: Callable[[], Settings], in_kernel: bool = False) -> None:
+        self._in_kernel = in_kernel
         self.passed_over: tuple[str, ...] = ()
         self._guard, self._settings = guard, settings
         self._agent: Agent | None = None
@@ -46,14 +47,22 @@ class Adopter:
                 old.close_if_empty()
             agent = self._agent = Agent(self._settings(), "tensors" if isinstance(model, list) else model_name(model))
             agent.path.strangers.follows_variables = False
-            if agent.url:
+            agent.outlives_models = self._in_kernel
+            if agent.url and not self._in_kernel:
                 # The script has no `watch.url` to print.
                 self._guard.say_once(agent.url, f"watching {agent.identity.model}; live at {agent.url}")
         if isinstance(model, list):
             agent.add_tensors(model, declared=False)
         else:
+            # A cell that is run again builds its model anew, and the old one may linger.
+            if self._in_kernel:
+                agent.give_up_predecessor(model)
             agent.add_models(model)
             agent.give_up_idle(_MOST_MODELS)
+
+    def close(self) -> None:
+        if self._agent:
+            self._agent.close()
 
     def is_watched(self, thing: nn.Module | Tensor) -> bool:
         if isinstance(thing, nn.Module):

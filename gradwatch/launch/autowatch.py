@@ -36,8 +36,10 @@ _ENDED_WATCHES_KEPT = 256
 class AutoWatch:
     """Workers leave their statuses in `mailbox`, a temporary folder that exists only if one of them has."""
 
-    def __init__(self, mailbox: Path, in_worker: bool, limit: StepLimit | None = None) -> None:
-        self._limit = limit
+    def __init__(
+        self, mailbox: Path, in_worker: bool, on_start: Callable[[Agent], None] | None = None, in_kernel: bool = False
+    ) -> None:
+        self._on_start, self._in_kernel = on_start, in_kernel
         self._mailbox = mailbox
         self._in_worker = in_worker
         self._letter = mailbox / os.urandom(8).hex()
@@ -54,9 +56,22 @@ class AutoWatch:
 
     @classmethod
     def start(cls, limit: StepLimit | None = None) -> AutoWatch:
-        mailbox = Path(tempfile.gettempdir(), f"gradwatch-{os.urandom(12).hex()}")
+        mailbox = _new_mailbox()
         multiprocessing.current_process()._config["gradwatch"] = _Passenger(mailbox, limit)  # type: ignore[attr-defined]
-        return cls(mailbox, False, limit)
+        return cls(mailbox, False, limit.apply if limit else None)
+
+    @classmethod
+    def in_kernel(cls, on_start: Callable[[Agent], None]) -> AutoWatch:
+        """Its watch lasts from one model to the next, and its workers are left alone."""
+        return cls(_new_mailbox(), False, on_start, in_kernel=True)
+
+    def leave(self) -> None:
+        """Ends the watch that it started, and no other."""
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _AfterTorch)]
+        if self._adopter:
+            sys.modules["gradwatch.probes.hooks"].set_finder(None)
+            sys.modules["gradwatch.core.agent"].on_start.remove(self._note)
+            self._adopter.close()
 
     def finish(self) -> list[Status]:
         """Ends every watch of this process, the script's own too, and returns them with those of the workers."""
@@ -80,16 +95,17 @@ class AutoWatch:
 
         # A pool kills its workers, so they cannot wait until the end to tell.
         on_finding = (lambda _: self._post()) if self._in_worker else None
-        self._adopter = Adopter(self._guard, lambda: read_settings(on_finding=on_finding))
+        self._adopter = Adopter(self._guard, lambda: read_settings(on_finding=on_finding), self._in_kernel)
         # A forked worker inherits its parent's entry.
         agent.on_start[:] = [each for each in agent.on_start if not isinstance(getattr(each, "__self__", 0), AutoWatch)]
         agent.on_start.append(self._note)
-        self._agents += agent.agents()
+        for each in agent.agents():
+            self._note(each)
         hooks.set_finder(self._adopter)
 
     def _note(self, agent: Agent) -> None:
-        if self._limit:
-            self._limit.apply(agent)
+        if self._on_start:
+            self._on_start(agent)
         with self._lock:
             statuses = [(each, each.status()) for each in self._agents]
             self._agents = [each for each, status in statuses if status.state == "running"] + [agent]
@@ -113,7 +129,7 @@ class AutoWatch:
             agent.close(error)
 
     def _post(self) -> None:
-        if statuses := [encode(dataclasses.replace(status, current=None)) for status in self._statuses()]:
+        if statuses := [encode(dataclasses.replace(status, current=None, rounds=())) for status in self._statuses()]:
             try:
                 self._mailbox.mkdir(mode=0o700, exist_ok=True)
                 self._letter.write_text(json.dumps(statuses))
@@ -121,6 +137,10 @@ class AutoWatch:
             except OSError as error:
                 pass_on(error)
                 self._guard.say_once("mailbox", f"this worker's findings will be missing from the summary: {error}")
+
+
+def _new_mailbox() -> Path:
+    return Path(tempfile.gettempdir(), f"gradwatch-{os.urandom(12).hex()}")
 
 
 def _worst_severity(status: Status) -> int:
@@ -141,7 +161,7 @@ class _Passenger:
     def arrive(self) -> None:
         """Twice under forkserver, which unpickles first and then clears the finalizers."""
         if os.getpid() not in self._arrivals:
-            self._arrivals[os.getpid()] = AutoWatch(self._mailbox, True, self._limit)
+            self._arrivals[os.getpid()] = AutoWatch(self._mailbox, True, self._limit.apply if self._limit else None)
         # A forked worker ends without running atexit handlers.
         multiprocessing.util.Finalize(None, self._arrivals[os.getpid()].finish_in_worker, exitpriority=0)
 

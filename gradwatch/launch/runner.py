@@ -10,6 +10,7 @@ import pkgutil
 import runpy
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
@@ -23,6 +24,7 @@ from gradwatch.report.summary import in_brief, steps_watched
 
 FAILED_ON_FINDING = 3
 TOO_FEW_STEPS = 4
+_THREADS_SECONDS = 3
 
 
 def run(
@@ -35,20 +37,27 @@ def run(
 
     The interpreter is spent afterwards: its exit handlers have run.
     """
-    pid = os.getpid()
+    pid, concluding = os.getpid(), threading.Lock()
     auto = None if switched_on("GRADWATCH_DISABLE") else AutoWatch.start(limit)
     if limit and auto and conclude:
-        limit.on_refusal = lambda: os._exit(conclude(auto.finish(), 0))
+        limit.on_refusal = lambda: concluding.acquire(blocking=False) and os._exit(conclude(auto.finish(), 0))
     status, error = 0, None
     try:
         _execute(command, is_module)
+        exits.note(0)
     except SystemExit as request:
         status = _exit_status(request.code)
+        last = traceback.extract_tb(request.__traceback__)
+        line = next((each for each in reversed(last) if each.filename != exits.__file__), None)
+        exits.note(request.code, line and (line.filename, line.lineno or 0, line.name))
     except BaseException as uncaught:
         status, error = 1, uncaught
+        exits.note(status)
     if error is not None:
         _print_traceback(error)
-    exits.note(status)
+
+    if limit:
+        limit.allow(_THREADS_SECONDS)  # a producer may wait for ever for the loop to take its next batch
 
     # The verdict must cover threads and workers that outlive the script's last line, yet an exit handler
     # cannot change the exit status. So take the interpreter's first two steps of shutdown here.
@@ -57,6 +66,7 @@ def run(
 
     # A child that the script forked itself comes through here too.
     if conclude and os.getpid() == pid:
+        concluding.acquire()
         status = conclude(auto.finish() if auto else [], status)
     if isinstance(error, KeyboardInterrupt):
         # Python then ends by SIGINT, which tells a calling shell to stop too. The traceback is already out.
@@ -101,14 +111,14 @@ def _exit_status(code: object) -> int:
 
 
 def _print_traceback(error: BaseException) -> None:
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_globals is globals():
-        traceback = traceback.tb_next
-    error.__traceback__ = traceback
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    error.__traceback__ = trace
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, trace
     if sys.version_info >= (3, 12):
         sys.last_exc = error
-    sys.excepthook(type(error), error, traceback)
+    sys.excepthook(type(error), error, trace)
 
 
 def give_verdict(statuses: Sequence[Status], status: int, fail_on: Severity | None, min_steps: int) -> int:

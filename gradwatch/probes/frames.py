@@ -15,6 +15,7 @@ from typing import Literal
 
 import torch
 
+from gradwatch import notebooks
 from gradwatch.interrupts import pass_on, tolerating
 from gradwatch.probes.variables import variables
 from gradwatch.records import Site
@@ -99,8 +100,12 @@ def user_site() -> Site | None:
 
 def error_site(error: BaseException) -> Site | None:
     """The innermost line of the user's code in a traceback, or else on the stack."""
+    return raising_site(error) or user_site()
+
+
+def raising_site(error: BaseException) -> Site | None:
     lines = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return site_at(next((at for at in reversed(lines) if origin(at[0].co_filename) == "user"), None)) or user_site()
+    return site_at(next((at for at in reversed(lines) if origin(at[0].co_filename) == "user"), None))
 
 
 def site_at(position: Position | None) -> Site | None:
@@ -108,7 +113,12 @@ def site_at(position: Position | None) -> Site | None:
 
 
 def site(file: str, line: int, function: str) -> Site:
-    return Site(_shorten(file), line, function, "".join(source_lines(file)[line - 1 : line]).strip()[:200])
+    return Site(
+        notebooks.cell_of(file) or _shorten(file),
+        line,
+        function,
+        "".join(source_lines(file)[line - 1 : line]).strip()[:200],
+    )
 
 
 def source_lines(file: str) -> list[str]:

@@ -113,7 +113,9 @@ def _get_call(module: nn.Module) -> Any:
         if _observers and layers.are_shown() and sys._getframe(1).f_code is _MODULE_CALL:
             return MethodType(layers.call, module)
         return attributes.get(_SLOT)
-    if (id(module) in members or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
+    if not (is_member := id(module) in members) and attributes.get("_parameters"):
+        thread.other_model_ran = perf_counter()
+    if (is_member or "dynamo_ctx" in attributes or _finder) and sys._getframe(1).f_code is _MODULE_CALL:
         return MethodType(_forward, module)
     return attributes.get(_SLOT)
 

@@ -29,6 +29,7 @@ class LooseView(ModelView):
         # The user has said that they train. One that was only found in a graph may be an input.
         self.declared = False
         super().__init__(nn.Module(), "", lambda module: None)
+        self.title = self.kind = "tensors"
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         self._references.update({name: weakref.ref(tensor) for name, tensor in tensors.items()})

@@ -74,6 +74,11 @@ class ModelView:
     def __init__(self, model: nn.Module, prefix: str, on_module: Callable[[nn.Module], None]) -> None:
         self.model = weakref.ref(model)
         self.prefix = prefix
+        # What people call it: by its variable, or else its class.
+        self.title = self.kind = model_name(model)
+        self.variable: tuple[str, str] | None = None
+        # The steps that have updated it, and the last of them.
+        self.updates = self.updated_at = 0
         self.slots: dict[str, Slot] = {}
         self.parameter_ids: set[int] = set()
         self.elements = 0

@@ -97,6 +97,8 @@ class _Thread(threading.local):
     step_frame = 0
     # By `perf_counter`. An ordinary backward ends with no event, which would cost two calls.
     backward_ended = 0.0
+    # When a layer with parameters that no watch covers last ran, such as a teacher's.
+    other_model_ran = 0.0
 
 
 thread = _Thread()

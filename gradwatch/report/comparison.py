@@ -9,10 +9,13 @@ from fractions import Fraction
 from typing import Any
 
 from gradwatch.module_tree import FIGURES, ModuleProfile, summed
+from gradwatch.profiles import Profile, label
+from gradwatch.records import StepRecord
 from gradwatch.report.recording import Recording
 from gradwatch.wording import duration, size, table
 
 _MODULES_SHOWN = 10
+_ALWAYS_SAMPLED = 8
 # Each with its title, and how it is written.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "peak_bytes": ("peak", size),
@@ -60,7 +63,7 @@ class Comparison:
             rows = [["modules that changed most", "saved", "parameters", "gradients", "optimizer", "nodes"]]
             for each in self.modules[:_MODULES_SHOWN]:
                 amounts = each.saved_bytes, each.parameter_bytes, each.gradient_bytes, each.optimizer_bytes
-                rows.append([each.name, *(_signed(amount, size) for amount in amounts), _signed(each.nodes, str)])
+                rows.append([label(each), *(_signed(amount, size) for amount in amounts), _signed(each.nodes, str)])
             yield from ("", *table(rows))
         yield from (f"note: {note}" for note in self.notes)
 
@@ -88,8 +91,11 @@ def _compare(model: str, old: list[Recording], new: list[Recording]) -> Comparis
     both = old, new
 
     def highest(field: str) -> Pair:
-        steps = ((step for each in side for step in each.steps) for side in both)
-        return Pair(*(_highest(getattr(step, field) for step in side) for side in steps))
+        """Over the steps that both runs sampled. Time decides which those are, and batches may differ in size."""
+        known = [[step for each in side for step in each.steps if getattr(step, field) is not None] for side in both]
+        common = set.intersection(*({_sampled_at(step) for step in side} - {None} for side in known))
+        chosen = ((step for step in side if not common or _sampled_at(step) in common) for side in known)
+        return Pair(*(_highest(getattr(step, field) for step in side) for side in chosen))
 
     figures = {
         "peak_bytes": _peaks(old, new, notes),
@@ -98,12 +104,20 @@ def _compare(model: str, old: list[Recording], new: list[Recording]) -> Comparis
         "nodes": highest("graph_nodes"),
         "step_seconds": Pair(*(max(map(_step_seconds, side)) for side in both)),
     }
-    before, after = map(_modules, both)
+    before, after = map(_largest_profile, both)
     if before is None or after is None:
         notes.append(f"the modules cannot be compared, as {_which(before, after)} has no profile")
         return Comparison(model, figures, [], notes)
-    changes = (_change(name, before.get(name), after.get(name)) for name in {**before, **after})
+    if before.step != after.step:
+        notes.append(f"the modules are those of step {before.step:,} in the old run, and {after.step:,} in the new")
+    old_rows, new_rows = ({module.name: module for module in each.modules} for each in (before, after))
+    changes = (_change(name, old_rows.get(name), new_rows.get(name)) for name in {**old_rows, **new_rows})
     return Comparison(model, figures, sorted(filter(_size_of, changes), key=_size_of, reverse=True), notes)
+
+
+def _sampled_at(record: StepRecord) -> int | None:
+    """The first release did not say, but always sampled the first steps."""
+    return record.sampled_step or (record.step if record.step <= _ALWAYS_SAMPLED else None)
 
 
 def _peaks(old: list[Recording], new: list[Recording], notes: list[str]) -> Pair:
@@ -125,16 +139,15 @@ def _peaks(old: list[Recording], new: list[Recording], notes: list[str]) -> Pair
     return measured
 
 
-def _modules(recordings: list[Recording]) -> dict[str, ModuleProfile] | None:
+def _largest_profile(recordings: list[Recording]) -> Profile | None:
     profiles = (each.status.peak_profile or each.status.profile for each in recordings)
-    largest = max(filter(None, profiles), key=lambda each: summed("", each.modules).bytes, default=None)
-    return {module.name: module for module in largest.modules} if largest else None
+    return max(filter(None, profiles), key=lambda each: summed("", each.modules).bytes, default=None)
 
 
 def _change(name: str, old: ModuleProfile | None, new: ModuleProfile | None) -> ModuleProfile:
     amounts = {figure: [getattr(each, figure) if each else 0 for each in (old, new)] for figure in FIGURES}
     changes: dict[str, Any] = {figure: pair[1] - pair[0] for figure, pair in amounts.items() if None not in pair}
-    return ModuleProfile(name, **changes)
+    return ModuleProfile(name, kind=(new or old or ModuleProfile("")).kind, **changes)
 
 
 def _size_of(change: ModuleProfile) -> int:

@@ -1,19 +1,28 @@
-"""The live page's two addresses."""
+"""What a running job serves to a browser."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
-from gradwatch.records import Source
 from gradwatch.report import page
-from gradwatch.report.recording import record
+from gradwatch.report.recording import Recording
+
+_PROCESS = os.urandom(8).hex()
 
 
-def respond(path: str, sources: Sequence[Source]) -> tuple[str, bytes] | None:
-    """The content type and body for a GET, or None if there is no such page."""
-    match path.partition("?")[0]:
-        case "/":
-            return "text/html; charset=utf-8", page.render([record(each) for each in sources], live=True).encode()
-        case "/view.json":
-            return "application/json", page.view([record(each) for each in sources], live=True).encode()
-    return None
+def html(recordings: Sequence[Recording]) -> bytes:
+    return page.render(recordings, job=_job()).encode()
+
+
+def view(recordings: Sequence[Recording]) -> bytes:
+    return page.view(recordings, job=_job()).encode()
+
+
+def locked() -> bytes:
+    return page.render([], job="").encode()
+
+
+def _job() -> str:
+    """By this, a page tells its own job from a later one on the same port."""
+    return f"{_PROCESS}-{os.getpid()}"

@@ -14,6 +14,8 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
+from gradwatch.records import StepRecord
+
 FORMAT = "gradwatch-run-log"
 VERSION = 1
 
@@ -40,6 +42,20 @@ def encode(value: Any) -> Any:
         if (data := encode(item)) is not None:
             encoded[field.name] = data
     return encoded
+
+
+def encode_step(record: StepRecord) -> dict[str, Any]:
+    """Data sets have a field of their own, since version 1 fixes the categories of `memory`."""
+    data = tuple(use for use in record.memory or () if use.category == "data")
+    memory = record.memory and tuple(use for use in record.memory if use not in data)
+    fields: dict[str, Any] = encode(dataclasses.replace(record, shape_changes=(), memory=memory))
+    return {**fields, "data_memory": encode(data)} if data else fields
+
+
+def decode_step(fields: dict[str, Any]) -> StepRecord:
+    memory, data = fields.get("memory"), fields.get("data_memory")
+    is_split = isinstance(memory, list) and isinstance(data, list)
+    return decode(StepRecord, {**fields, "memory": fields["memory"] + data} if is_split else fields)
 
 
 def decode(record_type: type[T], data: object) -> T:

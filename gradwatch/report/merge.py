@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gradwatch.records import SEVERITIES, Finding, ShapeChange, Status
+from gradwatch.records import SEVERITIES, Finding, Round, ShapeChange, Status
 from gradwatch.report.recording import Recording
 
 # Ranks of one job overlap in time, give or take their hosts' clocks.
@@ -84,6 +85,23 @@ def merge_changes(recordings: Iterable[Recording]) -> list[MergedChange]:
             groups.setdefault((step, change, recording.status.identity.model), []).append(recording.status)
     merged = [MergedChange(*key, _ranks(statuses)) for key, statuses in groups.items()]
     return sorted(merged, key=lambda item: item.step)
+
+
+def rounds_of(recording: Recording) -> Sequence[Round]:
+    """A log of the first release has only the changes themselves."""
+    by_step = itertools.groupby(recording.changes, key=lambda pair: pair[0])
+    groups = ((step, list(changes)) for step, changes in by_step)
+    return recording.status.rounds or [Round(step, len(changes), changes[0][1].name) for step, changes in groups]
+
+
+def merge_rounds(recordings: Iterable[Recording]) -> list[Round]:
+    """The watches of a rank add up, and the rank with most changes stands for all."""
+    counts, firsts = dict[int, Counter[int]](), dict[int, str]()
+    for recording in recordings:
+        for each in rounds_of(recording):
+            counts.setdefault(each.step, Counter())[recording.status.identity.rank] += each.changes
+            firsts.setdefault(each.step, each.first)
+    return [Round(step, max(counts[step].values()), firsts[step]) for step in sorted(counts)]
 
 
 def rank_list(ranks: Sequence[int]) -> str:

@@ -1,31 +1,25 @@
-"""A watch as a notebook shows it. Styles are inline and colours inherited, to suit any theme."""
+"""A watch as a notebook shows it."""
 
 from __future__ import annotations
 
 from html import escape
 
-from gradwatch.records import Finding, Status
+from gradwatch import markup
+from gradwatch.records import Status
 from gradwatch.report.merge import merge_findings
-from gradwatch.report.summary import caveats, outcome
-from gradwatch.wording import count
-
-_COLOURS = {"critical": "#e5484d", "warning": "#d9930d", "info": "#3b82f6"}
+from gradwatch.report.summary import caveats, outcome, title, updates
+from gradwatch.wording import count, printable
 
 
 def render(status: Status, url: str | None, verdict: str) -> str:
-    facts = f"{status.identity.model}, {count(status.steps, 'step')}, {outcome([status], verdict)}"
+    findings = (item.finding._repr_html_() for item in merge_findings([status]))
+    return markup.block(summary(status, url, verdict)[0], *findings)
+
+
+def summary(status: Status, url: str | None, verdict: str) -> tuple[str, str]:
+    """Without the findings, as HTML and as text."""
+    facts = printable(f"{title(status)}, {count(status.steps, 'step')}{updates(status)}, {outcome([status], verdict)}")
     link = f' &middot; <a href="{escape(url)}" target="_blank" rel="noopener">live page</a>' if url else ""
-    parts = [f"<div><b>gradwatch</b>: {escape(facts)}{link}</div>"]
-    parts += [f"<div>note: {escape(note)}</div>" for note in caveats([status], whole_job=False)]
-    parts += [_finding(item.finding) for item in merge_findings([status])]
-    # The classes keep MathJax away from dollar signs in source lines.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _finding(finding: Finding) -> str:
-    style = f"margin:8px 0;padding:4px 10px;white-space:pre-wrap;border-left:4px solid {_COLOURS[finding.severity]}"
-    diagnosis = f'<pre style="{style}">{escape(str(finding))}</pre>'
-    if finding.resolved_step is None:
-        return diagnosis
-    label = f"resolved at step {finding.resolved_step}: {finding.kind}, {finding.subject}"
-    return f"<details><summary>{escape(label)}</summary>{diagnosis}</details>"
+    notes = [printable(f"note: {note}") for note in caveats([status], whole_job=False)]
+    html = markup.block(f"<div><b>gradwatch</b>: {escape(facts)}{link}</div>", *map(markup.line, notes))
+    return html, "\n".join([f"gradwatch: {facts}", *notes])

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gradwatch.profiles import Profile
-from gradwatch.records import Finding, Identity, ShapeChange, Status, StepRecord
-from gradwatch.report.logformat import FORMAT, VERSION, decode
+from gradwatch.records import Finding, Identity, Round, ShapeChange, Status, StepRecord
+from gradwatch.report.logformat import FORMAT, VERSION, decode, decode_step
 from gradwatch.report.recording import Recording
 from gradwatch.wording import count
 
@@ -148,12 +148,13 @@ class _History:
         self._steps: dict[int, StepRecord] = {}
         self._findings: dict[int, Finding] = {}
         self._changes: dict[tuple[int, ShapeChange], None] = {}
+        self._rounds: dict[int, Round] = {}
         self._profiles: dict[str, Profile] = {}
 
     def add(self, data: dict[str, Any]) -> None:
         match data.get("type"):
             case "step":
-                record = decode(StepRecord, data)
+                record = decode_step(data)
                 self._steps[record.step] = record
                 self._updated = max(self._updated, record.time)
             case "finding":
@@ -161,6 +162,8 @@ class _History:
                 self._findings[finding.number] = finding
             case "change":
                 self._changes[decode(_Step, data).step, decode(ShapeChange, data)] = None
+            case "round":
+                self._rounds[decode(_Step, data).step] = decode(Round, data)
             case "status":
                 self._updated = max(self._updated, decode(_Stamp, data).time)
                 self._status = decode(Status, {**data, "identity": self._identity})
@@ -176,6 +179,7 @@ class _History:
             steps=max(self._status.steps, steps[-1].step if steps else 0),
             current=steps[-1] if steps else None,
             findings=tuple(self._findings[number] for number in sorted(self._findings)),
+            rounds=tuple(self._rounds[step] for step in sorted(self._rounds)),
             profile=self._profiles.get("profile"),
             peak_profile=self._profiles.get("peak_profile"),
         )

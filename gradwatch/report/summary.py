@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 from gradwatch.profiles import PHASES
 from gradwatch.records import SEVERITIES, Finding, Shape, Status, verdict_of
 from gradwatch.report.logformat import encode
-from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, rank_list
+from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, merge_rounds, rank_list
 from gradwatch.report.recording import Recording
-from gradwatch.wording import count, names, printable, size
+from gradwatch.report.standing import standing_of
+from gradwatch.wording import count, date, names, printable, size, span
 
-_CHANGES_SHOWN = 10
+_ROUNDS_SHOWN = 8
+_CHANGES_SHOWN = 6
 _PROFILES_SHOWN = 4
-_STATES = {"running": "still running or killed", "finished": "finished", "failed": "failed"}
+_MODELS_SHOWN = 6
+_STATES = {"running": "not ended", "finished": "finished", "failed": "failed"}
 
 
 def as_data(recordings: Sequence[Recording]) -> dict[str, Any]:
@@ -25,6 +29,7 @@ def as_data(recordings: Sequence[Recording]) -> dict[str, Any]:
         "version": 1,
         "run": statuses[0].identity.run,
         "verdict": saved_verdict(statuses),
+        "standing": dataclasses.asdict(standing_of(recordings, time.time())),
         "findings": [
             {**dataclasses.asdict(item.finding), "model": item.model, "ranks": item.ranks}
             for item in merge_findings(statuses)
@@ -33,6 +38,8 @@ def as_data(recordings: Sequence[Recording]) -> dict[str, Any]:
             {"step": item.step, **dataclasses.asdict(item.change), "model": item.model, "ranks": item.ranks}
             for item in merge_changes(recordings)
         ],
+        "changes_total": changes_total(recordings),
+        "rounds": list(map(dataclasses.asdict, merge_rounds(recordings))),
         "watches": [_watch_data(recording) for recording in recordings],
     }
 
@@ -45,6 +52,8 @@ def _watch_data(recording: Recording) -> dict[str, Any]:
         "host": recording.host,
         "state": status.state,
         "verdict": saved_verdict([status]),
+        "error": dataclasses.asdict(status.error) if status.error else None,
+        "models": list(map(dataclasses.asdict, status.models)),
         "unchecked": status.unchecked,
         "steps": status.steps,
         "step_seconds_total": status.step_seconds_total,
@@ -65,7 +74,15 @@ def as_text(recordings: Sequence[Recording]) -> str:
     statuses = [recording.status for recording in recordings]
     findings = merge_findings(statuses)
     several = any(status.identity.world_size > 1 or status.identity.rank for status in statuses)
-    lines = [f"run {statuses[0].identity.run}: {outcome(statuses, saved_verdict(statuses))}"]
+    first, standing = statuses[0].identity, standing_of(recordings, time.time())
+    lines = [
+        f"run {first.run}: {headline(statuses) if standing.word == 'findings' else standing.word}: {standing.detail}"
+    ]
+    errors = (status.error for status in statuses if status.error and str(status.error) in standing.detail)
+    lines += next((error.in_full().split("\n")[1:] for error in errors), [])
+    started, updated = min(each.identity.started for each in statuses), max(each.updated for each in recordings)
+    lines += [f"  from {date(started)}, for {span(max(updated - started, 0))}"]
+    lines[-1] += f"; {outcome(statuses, saved_verdict(statuses))}"
     lines += [f"  {_watch_line(status, several)}" for status in statuses]
     lines += [f"  note: {note}" for note in caveats(statuses)]
     for item in findings:
@@ -73,16 +90,51 @@ def as_text(recordings: Sequence[Recording]) -> str:
             lines += ["", *str(item.finding).split("\n"), *([f"  on {rank_list(item.ranks)}"] if several else [])]
     if resolved := [item for item in findings if item.finding.resolved_step is not None]:
         lines += ["", "resolved:", *(f"  {_brief(item, several)}" for item in resolved)]
-    if changes := merge_changes(recordings):
-        by_rank = Counter[int]()
-        for status in statuses:
-            by_rank[status.identity.rank] += status.changes_total
-        earlier = max(len(changes), *by_rank.values()) - _CHANGES_SHOWN
-        lines += ["", "shape changes:" if earlier <= 0 else f"shape changes (after {earlier:,} earlier ones):"]
-        lines += [f"  {_change_line(item, several)}" for item in changes[-_CHANGES_SHOWN:]]
+    lines += _change_lines(recordings, several)
     for status in profiled(statuses):
         lines += ["", *profile_text(status, several).split("\n")]
     return "\n".join(map(printable, lines))
+
+
+def changes_total(recordings: Sequence[Recording]) -> int:
+    by_rank = Counter[int]()
+    for each in recordings:
+        by_rank[each.status.identity.rank] += max(each.status.changes_total, len(each.changes))
+    return max(by_rank.values())
+
+
+def _change_lines(recordings: Sequence[Recording], several: bool) -> list[str]:
+    """The last rounds, each with its count and its first few changes."""
+    rounds, changes = merge_rounds(recordings), merge_changes(recordings)
+    if not rounds:
+        return []
+    lines = ["", f"{count(changes_total(recordings), 'shape change')}:"]
+    lines += [f"  {count(len(rounds) - _ROUNDS_SHOWN, 'earlier round')} left out"] * (len(rounds) > _ROUNDS_SHOWN)
+    for each in rounds[-_ROUNDS_SHOWN:]:
+        own = [item for item in changes if item.step == each.step][:_CHANGES_SHOWN]
+        if len(own) < each.changes:
+            lines.append(f"  step {each.step}: {count(each.changes, 'change')}, the first to {each.first}")
+        lines += ["  " * (1 + (len(own) < each.changes)) + _change_line(item, several) for item in own]
+    return lines
+
+
+def title(status: Status) -> str:
+    """Its models by their variables. The label that Prometheus knows it by is that of the first one's class."""
+    named = [each.name for each in status.models] or [status.identity.model]
+    return ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
+
+
+def _with_class(status: Status) -> str:
+    has_variable = len(status.models) == 1 and status.models[0].name != status.models[0].kind
+    return f"{title(status)} ({status.models[0].kind})" if has_variable else title(status)
+
+
+def updates(status: Status) -> str:
+    """Where the steps are not simply one model's."""
+    if len(status.models) < 2:
+        return ""
+    each_one = (f"{each.name} {count(each.updates, 'update')}" for each in status.models[:_MODELS_SHOWN])
+    return f" ({', '.join(each_one)}{', ...' * (len(status.models) > _MODELS_SHOWN)})"
 
 
 def profiled(statuses: Sequence[Status]) -> list[Status]:
@@ -99,7 +151,7 @@ def profiled(statuses: Sequence[Status]) -> list[Status]:
 
 
 def profile_text(status: Status, several: bool) -> str:
-    whose = status.identity.model + (f" on rank {status.identity.rank}" if several else "")
+    whose = _with_class(status) + (f" on rank {status.identity.rank}" if several else "")
     return f"{printable(whose)}: {str(status.best_profile).removeprefix('gradwatch ')}"
 
 
@@ -111,6 +163,7 @@ def in_brief(statuses: Sequence[Status], verdict: str) -> str:
     several = any(status.identity.rank != identity.rank for status in statuses)
     who = f"gradwatch, rank {identity.rank}" if identity.world_size > 1 and not several else "gradwatch"
     steps, watches = f"{count(steps_watched(statuses), 'step')} watched", sum(bool(each.steps) for each in statuses)
+    steps += updates(statuses[0]) if len(statuses) == 1 else ""
     if watches > 1:
         steps += " on the longest rank" if several else f" by {watches} watches"
     lines = [f"{who}: {steps}, {outcome(statuses, verdict)}"]
@@ -159,7 +212,14 @@ def caveats(statuses: Sequence[Status], whole_job: bool = True) -> list[str]:
     notes = _blind_spots(statuses)
     present = {status.identity.rank for status in statuses}
     world_size = max(status.identity.world_size for status in statuses)
-    if whole_job and len(present) < world_size:
+    if not whole_job and len(present) < world_size:
+        folder = next((status.log_dir for status in statuses if status.log_dir), None)
+        how = f"`gradwatch report {folder}`" if folder else "set log_dir, and `gradwatch report DIR`"
+        notes.append(
+            f"this is {rank_list(sorted(present))} alone, one of {world_size} ranks, and says nothing of the others. "
+            f"Each has its own page, on the base port plus its local rank; to see all, {how} merges their logs"
+        )
+    elif len(present) < world_size:
         notes.append(
             f"logs from {len(present)} of {world_size} ranks; without log_dir, a rank with no warning writes none"
         )
@@ -179,7 +239,7 @@ def _blind_spots(statuses: Sequence[Status]) -> list[str]:
 
 
 def _watch_line(status: Status, several: bool) -> str:
-    facts = [_STATES[status.state], count(status.steps, "step")]
+    facts = [_STATES[status.state], count(status.steps, "step") + updates(status)]
     if status.steps:
         facts.append(f"{1000 * status.step_seconds_total / status.steps:,.1f} ms a step")
     if status.parameters is not None:
@@ -189,8 +249,10 @@ def _watch_line(status: Status, several: bool) -> str:
     if status.current:
         facts += [f"{size(device.allocated_bytes)} on {device.device}" for device in status.current.devices]
         if status.current.host:
-            facts.append(f"{size(status.current.host.used_bytes)} on the host")
-    return f"{f'rank {status.identity.rank}, ' if several else ''}{status.identity.model}: {', '.join(facts)}"
+            sampled = status.current.sampled_step
+            when = f" at step {sampled:,}" if sampled and sampled != status.steps else ""
+            facts.append(f"{size(status.current.host.used_bytes)} on the host{when}")
+    return f"{f'rank {status.identity.rank}, ' if several else ''}{_with_class(status)}: {', '.join(facts)}"
 
 
 def _brief(item: MergedFinding, several: bool) -> str:

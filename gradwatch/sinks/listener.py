@@ -6,6 +6,7 @@ training 50 times over. Here a client is a socket and a buffer, and both are bou
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import selectors
@@ -23,9 +24,13 @@ MOST_CLIENTS = 64
 # Browsers send every cookie of localhost, whatever the port.
 LONGEST_REQUEST_BYTES = 32 * 1024
 CLIENT_SECONDS = 10.0
+# Between two parts of an answer that goes on: at least, at most, and the wait for the last.
+_LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _LAST_PART_SECONDS = 1.0, 30.0, 1.0
 
 _REQUEST_LINE = re.compile(r"([A-Z]+) (/[!-~]*) HTTP/1\.[01]")
 _END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
+# A script may have put SIGPIPE back to its default, which kills the process.
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 # Not epoll: forked children would share its descriptor.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -45,6 +50,8 @@ class Response:
     content_type: str = "text/plain; charset=utf-8"
     headers: tuple[str, ...] = ()
     on_sent: Callable[[], None] | None = None
+    # The answer goes on with what this returns: after `Listener.wake`, now and then, and as the listener closes.
+    more: Callable[[], bytes] | None = None
 
 
 def refusal(status: HTTPStatus, reason: str, *headers: str) -> Response:
@@ -59,6 +66,7 @@ class _Client:
     # None until the request is whole; empty once the answer has gone.
     unsent: memoryview | None = None
     on_sent: Callable[[], None] | None = None
+    more: Callable[[], bytes] | None = None
 
 
 class Listener:
@@ -71,11 +79,16 @@ class Listener:
         self._answer = answer
         self._clients: dict[socket.socket, _Client] = {}
         self._selector = _Selector()
+        self._has_news, self._continued_at = False, time.monotonic()
         self._stop_signal, self._stop_sender = private_pair()
         self._thread = threading.Thread(target=self._serve, name="gradwatch-server", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+
+    def wake(self) -> None:
+        """While it has a client, the listener looks once a second."""
+        self._has_news = True
 
     def close(self) -> None:
         with suppress(OSError):
@@ -92,7 +105,11 @@ class Listener:
             while True:
                 ready = [key.fileobj for key, _ in self._selector.select(1.0 if self._clients else None)]
                 if self._stop_signal in ready:
+                    self._send_last_parts()
                     return
+                pause = _LEAST_PAUSE_SECONDS if self._has_news else _LONGEST_PAUSE_SECONDS
+                if time.monotonic() - self._continued_at > pause:
+                    self._continue_answers()
                 for connection, client in list(self._clients.items()):
                     if connection in ready:
                         self._advance(connection, client)
@@ -103,6 +120,21 @@ class Listener:
         finally:
             for connection in (*self._clients, self._socket, self._stop_signal):
                 connection.close()
+
+    def _continue_answers(self) -> None:
+        self._has_news, self._continued_at = False, time.monotonic()
+        for connection, client in self._clients.items():
+            if client.more and not client.unsent:
+                client.unsent, client.deadline = memoryview(client.more()), time.monotonic() + CLIENT_SECONDS
+                self._selector.modify(connection, selectors.EVENT_WRITE)
+
+    def _send_last_parts(self) -> None:
+        deadline = time.monotonic() + _LAST_PART_SECONDS
+        for connection, client in self._clients.items():
+            if client.more and (left := deadline - time.monotonic()) > 0:
+                with suppress(OSError):
+                    connection.settimeout(left)
+                    connection.sendall(bytes(client.unsent or b"") + client.more(), _NO_SIGNAL)
 
     def _accept(self) -> None:
         try:
@@ -148,7 +180,7 @@ class Listener:
             response = refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "the request is too long")
         else:
             return
-        body = b"" if client.received.startswith(b"HEAD ") else response.body
+        body, client.more = (b"", None) if client.received.startswith(b"HEAD ") else (response.body, response.more)
         client.unsent, client.on_sent = memoryview(_head(response) + body), response.on_sent
         self._selector.modify(connection, selectors.EVENT_WRITE)
 
@@ -163,10 +195,11 @@ class Listener:
         return self._answer(Request(match[2], headers, address))
 
     def _send(self, connection: socket.socket, client: _Client, unsent: memoryview) -> None:
-        # A script may have put SIGPIPE back to its default, which kills the process.
-        sent = connection.send(unsent, getattr(socket, "MSG_NOSIGNAL", 0))
-        client.unsent = unsent[sent:] or memoryview(b"")
-        if not client.unsent:
+        client.unsent = unsent[connection.send(unsent, _NO_SIGNAL) :] or memoryview(b"")
+        if not client.unsent and client.more:
+            client.deadline = math.inf
+            self._selector.modify(connection, selectors.EVENT_READ)
+        elif not client.unsent:
             connection.shutdown(socket.SHUT_WR)
             self._selector.modify(connection, selectors.EVENT_READ)
             if client.on_sent:
@@ -197,7 +230,8 @@ def _head(response: Response) -> bytes:
     lines = (
         f"HTTP/1.1 {response.status.value} {response.status.phrase}",
         f"Content-Type: {response.content_type}",
-        f"Content-Length: {len(response.body)}",
+        # A proxy such as nginx would hold the parts back.
+        "X-Accel-Buffering: no" if response.more else f"Content-Length: {len(response.body)}",
         "Cache-Control: no-store",
         "X-Content-Type-Options: nosniff",
         "Connection: close",

@@ -13,14 +13,15 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from gradwatch.background import start_thread
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
 from gradwatch.profiles import Profile
-from gradwatch.records import Finding, Identity, ShapeChange, Source, Status, StepRecord, at_least, verdict_of
-from gradwatch.report.logformat import FORMAT, VERSION, encode, line
+from gradwatch.records import Finding, Identity, Round, ShapeChange, Source, Status, StepRecord, at_least, verdict_of
+from gradwatch.report.logformat import FORMAT, VERSION, encode, encode_step, line
 
 DEFAULT_FOLDER = "gradwatch-logs"
 # A file that has grown by this much is written afresh from the watch's own bounded history.
@@ -48,6 +49,10 @@ class RunLog:
         self._thread: threading.Thread | None = None
         if settings.log_dir:
             self._start()
+
+    @property
+    def folder(self) -> str | None:
+        return str(self._folder) if self._started else None
 
     def emit(self, finding: Finding) -> None:
         if self._closing or os.getpid() != self._pid:
@@ -114,6 +119,7 @@ class _File:
         self._room: int | None = None
         self._steps: set[int] = set()
         self._changes: set[tuple[int, ShapeChange]] = set()
+        self._rounds: set[Round] = set()
         self._profiles: dict[str, Profile] = {}
         self._profile_due = 0.0
 
@@ -144,7 +150,7 @@ class _File:
     def _history(self, status: Status, with_recent: bool, afresh: bool = False) -> bytes:
         """The steps, shape changes and profiles that the file lacks."""
         if afresh:
-            self._steps, self._changes, self._profiles = set(), set(), {}
+            self._steps, self._changes, self._rounds, self._profiles = set(), set(), set(), {}
         records: list[StepRecord] = [*(self._source.recent() if with_recent else ()), *self._source.timeline()]
         if status.current:
             records.append(status.current)
@@ -157,7 +163,9 @@ class _File:
             if (step, change) not in self._changes
         ]
         self._changes = set(changes)
-        lines += [line("step", encode(dataclasses.replace(steps[step], shape_changes=()))) for step in sorted(steps)]
+        lines += [line("round", encode(each)) for each in status.rounds if each not in self._rounds]
+        self._rounds = set(status.rounds)
+        lines += [line("step", encode_step(steps[step])) for step in sorted(steps)]
         return b"".join([*lines, *self._profile_lines(status, with_recent)])
 
     def _profile_lines(self, status: Status, is_due: bool) -> Iterator[bytes]:
@@ -191,7 +199,8 @@ def _finding_lines(findings: Iterable[Finding]) -> bytes:
 
 
 def _status_line(status: Status) -> bytes:
-    fields = encode(dataclasses.replace(status, current=None, findings=(), profile=None, peak_profile=None))
+    elsewhere: dict[str, Any] = {"findings": (), "rounds": (), **dict.fromkeys(("current", "profile", "peak_profile"))}
+    fields = encode(dataclasses.replace(status, log_dir=None, **elsewhere))
     del fields["identity"]
     verdict = {} if status.state == "running" else {"verdict": verdict_of([status])}
     return line("status", {"time": time.time(), **fields, **verdict})

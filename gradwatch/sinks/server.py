@@ -17,6 +17,7 @@ from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import pass_on
 from gradwatch.records import Finding, Source, Status
+from gradwatch.report.recording import Recording, record
 from gradwatch.sinks.discovery import Announcement
 from gradwatch.sinks.forks import load
 from gradwatch.sinks.listener import Listener, Request, Response, refusal
@@ -27,6 +28,8 @@ _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 # A watch that ends before the others does not wait: Prometheus is shown its last state for a while instead.
 _ENDED_SECONDS = 60.0
 _MOST_ENDED = 8
+_HTML = "text/html; charset=utf-8"
+_CHALLENGE = "WWW-Authenticate: Bearer"
 
 _lock = threading.RLock()
 _shared: _Server | None = None
@@ -55,7 +58,9 @@ class Endpoint:
             self.url = self._server.url
 
     def emit(self, finding: Finding) -> None:
-        """Nothing to do: a scrape reads the status."""
+        """A scrape reads the status by itself, but a page in a hidden tab does not ask."""
+        if server := self._server:
+            server.wake()
 
     def close(self) -> None:
         """The last watch of a process first waits until Prometheus, if it is scraping, has seen how they all ended."""
@@ -68,7 +73,8 @@ class Endpoint:
             if status.state == "running":
                 return
             with _lock:
-                server.remember(status)
+                server.remember(record(self.source))
+                server.wake()
                 if len(server.endpoints) > 1:
                     server.remove(self)
                     return
@@ -88,7 +94,7 @@ class _Server:
     def __init__(self, settings: Settings, port: int, guard: Guard) -> None:
         # Replaced, never changed, so that the listener's thread needs no lock.
         self.endpoints: tuple[Endpoint, ...] = ()
-        self._ended: tuple[tuple[float, Status], ...] = ()
+        self._ended: tuple[tuple[float, Recording], ...] = ()
         self.scrapers = Scrapers()
         self._settings = settings
         self._announcements: dict[Path, Announcement] = {}
@@ -119,11 +125,14 @@ class _Server:
         for folder in self._announcements.keys() - {other.settings.discovery_dir for other in self.endpoints}:
             self._announcements.pop(folder).close()
 
-    def remember(self, ended: Status) -> None:
+    def remember(self, ended: Recording) -> None:
         self._ended = (*self._ended, (time.monotonic(), ended))[-_MOST_ENDED:]
 
     def lately_ended(self) -> list[Status]:
-        return [status for moment, status in self._ended if time.monotonic() - moment < _ENDED_SECONDS]
+        return [ended.status for moment, ended in self._ended if time.monotonic() - moment < _ENDED_SECONDS]
+
+    def wake(self) -> None:
+        self._listener.wake()
 
     def close(self) -> None:
         self._listener.close()
@@ -145,21 +154,47 @@ class _Server:
     def _answer(self, request: Request) -> Response:
         if self._on_loopback and not self._is_local(request.headers.get("host", "localhost")):
             return refusal(HTTPStatus.FORBIDDEN, "on loopback, the Host header must be localhost or a loopback address")
+        path = request.path.partition("?")[0]
         if self._settings.token and not _bears(request, self._settings.token):
-            return refusal(HTTPStatus.UNAUTHORIZED, "a bearer token is required", "WWW-Authenticate: Bearer")
+            # A person gets the page with nothing in it, which asks for the token.
+            if path == "/" and "text/html" in request.headers.get("accept", ""):
+                return Response(HTTPStatus.UNAUTHORIZED, load("gradwatch.report.live").locked(), _HTML, (_CHALLENGE,))
+            return refusal(HTTPStatus.UNAUTHORIZED, "a bearer token is required", _CHALLENGE)
         endpoints = self.endpoints
         if not endpoints:
             return refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no model is being watched")
-        sources = [endpoint.source for endpoint in endpoints]
         try:
-            if request.path.partition("?")[0] == "/metrics":
-                return self._scrape(request, sources)
-            page = load("gradwatch.report.live").respond(request.path, sources)
+            if path == "/metrics":
+                return self._scrape(request, [endpoint.source for endpoint in endpoints])
+            if path == "/":
+                return Response(HTTPStatus.OK, load("gradwatch.report.live").html(self._recordings()), _HTML)
+            if path == "/view.json":
+                return Response(HTTPStatus.OK, self._view(), "application/json")
+            if path == "/views.jsonl":
+                more = partial(self._next_view, endpoints[0].guard)
+                return Response(HTTPStatus.OK, self._view() + b"\n", "application/jsonl", more=more)
         except Exception as error:
             # Never raised on this thread: the 500 is what fails a test.
             endpoints[0].guard.failed("server", error)
             return refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"internal error in gradwatch ({type(error).__name__})")
-        return Response(HTTPStatus.OK, page[1], page[0]) if page else refusal(HTTPStatus.NOT_FOUND, "no such page")
+        return refusal(HTTPStatus.NOT_FOUND, "no such page")
+
+    def _recordings(self) -> list[Recording]:
+        """A watch that has ended stays, until one of the same name takes its place."""
+        found = [*(ended for _, ended in self._ended), *(record(each.source) for each in self.endpoints)]
+        latest = {(each.status.identity.run, each.status.identity.model): each for each in found}
+        return sorted(latest.values(), key=lambda each: each.status.identity.started)
+
+    def _view(self) -> bytes:
+        view: bytes = load("gradwatch.report.live").view(self._recordings())
+        return view
+
+    def _next_view(self, guard: Guard) -> bytes:
+        try:
+            return self._view() + b"\n"
+        except Exception as error:
+            guard.failed("server", error)
+            return b"\n"
 
     def _scrape(self, request: Request, sources: list[Source]) -> Response:
         metrics = load("gradwatch.sinks.metrics")

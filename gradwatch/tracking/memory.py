@@ -71,14 +71,17 @@ class Memory:
             self._guard.off("host", "this process's memory cannot be read")
         return host
 
-    def after_step(self, host: HostMemory | None, retained: Mapping[str, int]) -> tuple[MemoryUse, ...]:
+    def after_step(
+        self, host: HostMemory | None, retained: Mapping[str, int], data: Mapping[str, int]
+    ) -> tuple[MemoryUse, ...]:
         activations = self._graphs.last_walked.saved_bytes
         for name, outlook in self.device_outlooks.items():
             outlook.activations = activations.get(name, 0)
         in_use = {memory.device: memory.allocated_bytes for memory in self.devices}
         if host:
             in_use["cpu"] = host.process_bytes
-        return breakdown.complete(breakdown.measure(self.model_tensors()), activations, retained, in_use)
+        uses = [*breakdown.measure(self.model_tensors()), *(MemoryUse(name, "data", data[name]) for name in data)]
+        return breakdown.complete(uses, activations, retained, in_use)
 
     def beyond_the_search(self) -> Counter[str]:
         """Bytes by device that grow with the model or the batch, and that no holder is charged with."""

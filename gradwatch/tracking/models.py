@@ -32,6 +32,8 @@ _MOST_REMEMBERED = 50_000
 class Models:
     def __init__(self, on_module: Callable[[nn.Module], None]) -> None:
         self.views: list[ModelView] = []
+        # The same, but never emptied.
+        self.last_views: list[ModelView] = []
         self.loose: LooseView | None = None
         self.parameter_ids: set[int] = set()
         # The function and the name of each variable that has held a model.
@@ -54,7 +56,6 @@ class Models:
         self.unchanged: Callable[[], bool] = self._all_unchanged
         self._on_module = on_module
         self._places: dict[int, tuple[int, str, ModelView]] | None = None
-        self._titles: dict[ModelView, str] = {}
         self._assignments: dict[tuple[int, str], frames.Position | None] = {}
         self._wrapper: tuple[weakref.ref[nn.Module], int] | None = None
 
@@ -68,7 +69,6 @@ class Models:
             if model is models[0] or not inside.isdisjoint(known):
                 # It takes the place of its own parts, and of models that have died.
                 self.views = [view for view in self.views if _stays_beside(view, inside)]
-                self._titles = {view: self._titles[view] for view in self.views}
             known |= inside
             self._add_view(model)
         self._index()
@@ -81,7 +81,7 @@ class Models:
         """They are in no module."""
         if self.loose is None or self.loose not in self.views:
             self.loose = LooseView()
-            self._titles[self.loose], self.views = "", [*self.views, self.loose]
+            self.views = [*self.views, self.loose]
         self.loose.declared |= declared
         self.loose.add(self.loose.name(tensors) if isinstance(tensors, list) else tensors)
         self.loose.rescan()
@@ -100,17 +100,26 @@ class Models:
         }
 
     def _add_view(self, model: nn.Module) -> None:
-        views, titles = self.views, self._titles
+        views, titles = self.views, [view.title for view in self.views]
         if variable := frames.variable_of(model):
             self.variables.add(variable)
         title = base = variable[1] if variable else type(model).__name__
-        while title in titles.values():
+        while title in titles:
             title = f"{base}_{len(titles) + title.count('_')}" if title == base else f"{title}_"
         view = ModelView(model, title if views else "", self._on_module)
-        if len(views) == 1 and not views[0].prefix:
-            views[0].prefix = titles[views[0]]
+        if len(views) == 1 and not views[0].prefix and views[0] is not self.loose:
+            views[0].prefix = views[0].title
             views[0].rescan()
-        titles[view], self.views = title, [*views, view]
+        view.title, view.variable, self.views = title, variable, [*views, view]
+
+    def release_predecessor(self, model: nn.Module) -> list[nn.Module]:
+        """Gives up the model whose variable this one has taken, and returns its modules."""
+        variable = frames.variable_of(model)
+        former = [
+            module for view in self.views if variable and view.variable == variable for _, module in view.modules()
+        ]
+        self.release(set(map(id, former)))
+        return former
 
     def release(self, modules: set[int]) -> None:
         """Gives up the models that have one of these modules, by id."""
@@ -264,7 +273,7 @@ class Models:
             sizes[id(module)] = 1 + sum(sizes.get(key, 0) for key in set(map(id, module._modules.values())))
         self.view_of, self.sizes, self._places = {id(module): view for module, view in modules}, sizes, None
         self.unchanged = self.views[0].unchanged if len(self.views) == 1 else self._all_unchanged
-        self.lineage.now = Layout(self.views)
+        self.lineage.now, self.last_views = Layout(self.views), self.views or self.last_views
         self.sharded = any(view.sharded for view in self.views)
         self.parameter_ids = set().union(*(view.parameter_ids for view in self.views))
         replicated = self._wrapper is not None and not self.sharded

@@ -9,6 +9,7 @@ from functools import partial
 from torch.optim import Optimizer
 
 from gradwatch.probes import frames
+from gradwatch.probes.models import ModelView
 from gradwatch.probes.tensors import tensors_in
 from gradwatch.tracking.canaries import Canary
 from gradwatch.tracking.lineage import Former
@@ -44,6 +45,8 @@ class TrackedOptimizer:
     held: set[int] = field(default_factory=set)
     # The tensors that it holds or has state for, and the model has dropped. It keeps them alive, so the ids hold.
     dropped: dict[int, Former] = field(default_factory=dict)
+    # The models that it updates.
+    views: list[ModelView] = field(default_factory=list)
     # It no longer steps, and a scheduler goes on setting its rates.
     schedule_runs_on: bool = False
     canary: Canary | None = None
@@ -102,6 +105,8 @@ class Optimizers:
         tracked.dropped = {key: former for key in outside if (former := earlier.get(key) or latest.get(key))}
         tracked.owned = tracked.owned or bool(tracked.dropped) or not models.parameter_ids.isdisjoint(held)
         self.any_owned |= tracked.owned
+        # One that holds none of their parameters holds master copies, which may be those of any.
+        tracked.views = [view for view in models.views if not view.parameter_ids.isdisjoint(held) or not tracked.owned]
         if models.loose and not models.loose.parameter_ids.isdisjoint(held):
             models.loose.follow(optimizer)
         self._set_held(tracked, set(held))

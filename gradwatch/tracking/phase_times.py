@@ -21,5 +21,5 @@ class PhaseTimes:
         # During an event: the time since the last one, and its phase, which the event may correct.
         self.gap = 0.0
         self.spent_on = DATA
-        # Another watch's backward has run between this one's steps, and counts as data here.
+        # Another model has run between this one's steps, and counts as data here.
         self.is_shared = False

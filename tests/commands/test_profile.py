@@ -5,15 +5,19 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
+import gradwatch
 from gradwatch.cli import main
+from gradwatch.probes import graph
+from tests.kit import loss_of, mlp
 from tests.launch.launch import python, write
 from tests.report.samples import VERSION_1, Run, save
 from tests.support import needs_saved_tensors
 
 FORKS = Path(__file__).parent.parent / "launch" / "forks.py"
 SCRIPT = """
-    import os, sys, torch
+    import os, sys, threading, torch
     from torch import nn
 
     def block(width):
@@ -35,12 +39,14 @@ SCRIPT = """
 
     way = sys.argv[1]
     os.chdir("/")
+    if way == "producer":
+        threading.Thread(target=threading.Event().wait).start()
     try:
         torch.multiprocessing.start_processes(train, start_method="fork") if way == "worker" else train()
     finally:
         print("cleaned up")
 """
-WAYS = ("plain", "again", "wide", "short", "idle", "fails", "stubborn", "worker")
+WAYS = ("plain", "again", "wide", "short", "idle", "fails", "stubborn", "worker", "producer")
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +78,9 @@ def test_it_stops_an_endless_script_cleanly_and_prints_the_profile(runs):
     assert '"peak_phase":"backward"' in (runs / "plain" / "page.html").read_text()
 
 
-@pytest.mark.parametrize(("way", "status", "step"), [("short", 0, 2), ("fails", 1, 3), ("worker", 0, 3)])
+@pytest.mark.parametrize(
+    ("way", "status", "step"), [("short", 0, 2), ("fails", 1, 3), ("worker", 0, 3), ("producer", 0, 3)]
+)
 def test_json_is_alone_on_stdout_and_is_of_the_highest_step(runs, way, status, step):
     code, stdout, stderr = outcome(runs, way)
     data = json.loads(stdout)
@@ -118,7 +126,7 @@ def compare(capsys, *arguments):
 
 def test_the_report_has_the_profile(runs, capsys):
     main(["report", str(runs / "plain")])
-    assert capsys.readouterr().out.split("Sequential: profile")[1] == outcome(runs, "plain")[1].split(": profile")[1]
+    assert capsys.readouterr().out.split("(Sequential): profile")[1] == outcome(runs, "plain")[1].split(": profile")[1]
 
 
 def test_two_runs_of_one_script_differ_by_no_byte(runs, capsys):
@@ -149,6 +157,17 @@ def test_a_log_of_the_released_format_compares_on_what_it_has(runs, capsys):
     (model,) = json.loads(out)["models"]
     assert status == 0 and model["nodes"]["change"] is not None and model["peak_bytes"]["change"] is None
     assert "the modules cannot be compared, as the old run has no profile" in model["notes"]
+
+
+def test_only_steps_that_both_runs_sampled_count(capsys):
+    for name, every in (("old", 16), ("new", 1)):
+        model = mlp()
+        opt = torch.optim.SGD(model.parameters())
+        with gradwatch.attach(model, opt, log_dir=name, sample_every=every):
+            for number in range(1, 40):
+                loss_of(model, rows=8 + 800 * (number == 21)).backward()
+                opt.step()
+    assert compare(capsys, "old", "new", "--max-growth", "0")[0] == (0 if graph.READS_SAVED else 2)
 
 
 def test_runs_are_found_by_name_and_a_missing_one_is_named(capsys):

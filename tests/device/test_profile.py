@@ -146,7 +146,7 @@ def test_the_post_mortem_names_the_module_that_was_running(device, part, steps_b
         loop.step()
     (finding,) = found(watch, "out_of_memory")
     assert f"running: the {part} of `5.1` (GELU)" in finding.notes, finding
-    assert "checkpoint `{1-6}` (6 blocks), whose activations take" in finding.fix, finding
+    assert "checkpoint the model's layers `{1-6}` (6 blocks), whose activations take" in finding.fix, finding
 
 
 def test_the_post_mortem_repeats_the_profiles_advice(device):

@@ -1,72 +1,23 @@
 """The live page and the saved report, in Chromium."""
 
 import dataclasses
-import os
 import urllib.error
 import urllib.request
 from collections import OrderedDict
 
 import pytest
 import torch
-from selenium import webdriver
 from selenium.webdriver import ActionChains
 from selenium.webdriver.support.select import Select
 
 import gradwatch
-from gradwatch.cli import main
 from gradwatch.records import ShapeChange
 from tests.kit import loss_of, mlp, train
-from tests.report.samples import LEAK, NOTICE, PRUNED, Run, save
-from tests.support import needs_saved_tensors, program, wait_for
+from tests.report.browser import emulate, open_saved, texts
+from tests.report.samples import LEAK, NOTICE, PRUNED, Run
+from tests.support import needs_saved_tensors, wait_for
 
 MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!--{{script}}"
-
-
-def start_browser(profile):
-    options = webdriver.ChromeOptions()
-    options.binary_location = program("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*flags.split(), "disable-sync", "disable-dev-shm-usage", f"user-data-dir={profile}"]:
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    return webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
-
-
-def emulate(browser, width=1200, scheme="light", height=900):
-    screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    with start_browser(tmp_path_factory.mktemp("profile")) as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(chromium):
-    emulate(chromium)
-    yield chromium
-    chromium.get("about:blank")
-    chromium.get_log("browser")
-
-
-def texts(browser, selector):
-    return browser.execute_script(
-        "return [...document.querySelectorAll(arguments[0])].map(n => n.textContent)", selector
-    )
-
-
-def open_saved(browser, folder, *runs):
-    for run in runs:
-        save(run, folder)
-    assert main(["report", str(folder), "--html", str(folder / "page.html")]) == 0
-    browser.get((folder / "page.html").as_uri())
-    assert browser.get_log("browser") == []
 
 
 def test_the_profile_zooms_into_a_module_and_out_again(browser, tmp_path):
@@ -109,7 +60,7 @@ def test_the_saved_report_shows_findings_charts_and_changes_with_no_request(brow
     steps = browser.execute_script("return charts.plots[1].data[0]")
     assert steps[0] <= 128 and steps[-1] == 100_000 and len(steps) <= 2048
     assert texts(browser, "#key span") == ["▲shape change", "▼graph_leak", "▼tensor_leak"]
-    assert texts(browser, "#changes td") == ["7", "conv.weight", "(8, 3)", "(6, 3)", "resized"]
+    assert texts(browser, "#changes td") == ["conv.weight", "(8, 3)", "(6, 3)", "resized", ""]
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
 
@@ -119,9 +70,9 @@ def test_markup_in_names_and_source_stays_text(browser, tmp_path):
     change = ShapeChange("<script>", "added", None, (1,))
     open_saved(browser, tmp_path, Run(8, [finding], [(2, change)], run=MARKUP, model=MARKUP))
     assert texts(browser, "#run, .message, .note code") == [MARKUP] * 3
-    assert texts(browser, "#changes td")[1] == "<script>"
+    assert texts(browser, "#changes td")[0] == "<script>"
     assert (len(texts(browser, "script")), texts(browser, "img")) == (2, [])
-    assert browser.title == "1 critical finding open · gradwatch"
+    assert browser.title == "1 critical finding open · " + MARKUP
 
 
 def test_ranks_share_the_findings_and_each_has_its_charts(browser, tmp_path):
@@ -181,12 +132,12 @@ def test_the_live_page_follows_a_real_run(browser):
     with gradwatch.attach(model, opt) as watch:
         train(leak=False)
         browser.get(watch.url)
-        assert texts(browser, "#state, #verdict") == ["live", "No findings"]
+        assert texts(browser, "#state, #verdict") == ["running", "Running"]
         model.get_parameter("<script>").data = torch.full((2,), 7654321.0)
         train(leak=True)
         wait_for(lambda: texts(browser, "#tiles dd")[0] == "200")
         assert "kept.append(loss if leak else None)" in texts(browser, "#findings article")[0]
-        assert texts(browser, "#changes td")[1:4] == ["<script>", "(3,)", "(2,)"]
+        assert texts(browser, "#changes td")[:3] == ["<script>", "(3,)", "(2,)"]
         assert browser.execute_script("return charts.plots.every(p => p.data[0].includes(200))")
         assert browser.get_log("browser") == []
         with urllib.request.urlopen(watch.url + "/view.json") as response:
@@ -195,5 +146,5 @@ def test_the_live_page_follows_a_real_run(browser):
         assert "7654321.0" not in served and "a private string" not in served
         with pytest.raises(urllib.error.HTTPError, match="403"):
             urllib.request.urlopen(urllib.request.Request(watch.url + "/view.json", headers={"Host": "other.example"}))
-    wait_for(lambda: texts(browser, "#state") == ["ended or unreachable"])
+    wait_for(lambda: "The job has gone" in texts(browser, "#standing")[0])
     assert texts(browser, "#findings article")

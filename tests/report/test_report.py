@@ -1,6 +1,8 @@
 import dataclasses
 import gzip
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from gradwatch.cli import main
 from gradwatch.records import DeviceMemory, ShapeChange
 from gradwatch.report import notebook
 from gradwatch.report.reader import read_log
+from gradwatch.report.standing import standing_of
 from gradwatch.report.summary import in_brief
 from tests.report.samples import LEAK, NOTICE, PRUNED, STARTED, VERSION_1, Run, save
 from tests.support import ROOT
@@ -138,7 +141,7 @@ def test_the_latest_run_is_shown_and_the_others_are_offered(report, tmp_path):
     save(Run(5, [LEAK], run="old"), tmp_path)
     save(Run(6, run="new", started=STARTED + 50), tmp_path)
     _, out, err = report(tmp_path)
-    assert out.startswith("run new: no findings") and "--run: old" in err
+    assert out.startswith("run new: finished clean") and "--run: old" in err
     assert report(tmp_path, "--run", "old")[1].startswith("run old: 1 critical finding open")
     assert report(tmp_path, "--run", "nope")[::2] == (
         2,
@@ -150,7 +153,7 @@ def test_a_rerun_under_the_same_name_does_not_inherit_old_findings(report, tmp_p
     (tmp_path / "first.jsonl").write_bytes(CLEAN)
     save(Run(6, started=STARTED + 10), tmp_path)
     _, out, err = report(tmp_path)
-    assert out.startswith("run job: no findings") and "first.jsonl" in err
+    assert out.startswith("run job: finished clean") and "first.jsonl" in err
 
 
 def test_blind_probes_are_said_and_control_characters_are_defused(report, tmp_path):
@@ -183,3 +186,28 @@ def test_a_notebook_shows_findings_as_text():
     assert html.index("`replay` grows") < html.index("&lt;script&gt;alert(1)")
     assert not any(markup in html for markup in ("<script>", "<img>", "<b>Net"))
     assert 'href="http://127.0.0.1:1"' in html
+
+
+def test_the_list_has_each_run_with_its_date_steps_and_verdict(report, tmp_path):
+    first = save(Run(5, [LEAK]), tmp_path)
+    save(Run(7, run="a sweep", started=STARTED + 1000), tmp_path, "failed")
+    save(Run(9, started=STARTED + 2000), tmp_path)
+    first.write_text(first.read_text().replace(f'"pid":{os.getpid()}', '"pid":1'))
+    status, out, _ = report(tmp_path, "--list")
+    assert status == 0 and [re.split("  +", line)[1:] for line in out.splitlines()[1:]] == [
+        ["job", "1", "9", "finished clean", "--run job"],
+        ["a sweep", "1", "7", "failed", "--run 'a sweep'"],
+        ["job", "1", "5", "findings", str(first)],
+    ]
+    assert out.splitlines()[1].startswith("2025-10-") and len(json.loads(report(tmp_path, "--list", "--json")[1])) == 3
+    assert report(tmp_path, "--html", tmp_path / "page.html")[0] == 0
+    assert "choose another with --run: a sweep" in (tmp_path / "page.html").read_text()
+
+
+def test_a_log_that_stops_short_is_running_only_while_it_is_fresh(tmp_path):
+    recording = dataclasses.replace(read_log(save(Run(5), tmp_path, "running"), []), host="another machine")
+    recording = dataclasses.replace(
+        recording, status=dataclasses.replace(recording.status, last_activity=recording.updated)
+    )
+    words = [standing_of([recording], recording.updated + age).word for age in (5, 600)]
+    assert words == ["running", "killed or unreachable"]

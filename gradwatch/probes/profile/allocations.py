@@ -13,24 +13,28 @@ import ctypes
 import functools
 import gc
 import json
+import math
 import os
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 
+from gradwatch.background import start_thread
 from gradwatch.interrupts import pass_on, tolerating
 from gradwatch.probes.private import find, missing
+from gradwatch.probes.profile import main_thread
+from gradwatch.probes.profile.events import MARK_BYTES, Event, Reader
 
-# A mark is a block of this many bytes, a prime, and then one of as many as its number. Each is freed at once.
-_MARK_BYTES = 7919
+_LOOK_SECONDS = 0.25
 _TORCHS_RANGES = ("ProfilerStep#", "Optimizer.")
 _graph_task = find("_C._current_graph_task_id", lambda: -1)
 _core: Any = torch._C._autograd
@@ -47,20 +51,17 @@ _C10_LOG = "FLAGS_caffe2_log_level", 2
 _running: Recorder | None = None
 
 
-class Event(NamedTuple):
-    """An allocation has an address, and a size that is negative for a release. A mark or a node has its number."""
-
-    time: float
-    kind: Literal["allocation", "mark", "node", "accumulation", "node_end"]
-    number: int
-    size: int = 0
-
-
 def why_not() -> str | None:
     if reason := missing("allocations"):
         return reason
+    if _running and _running.interruption:
+        _running.stop()
     if _running:
         return "another watch or thread is measuring its own"
+    return "torch's profiler is in use" if _core._profiler_enabled() or _is_used_by_others() else None
+
+
+def _is_used_by_others() -> bool:
     kinds = torch.autograd.profiler.profile, torch.profiler.profile, torch.autograd.profiler.record_function
     found = gc.get_referrers(*kinds, *(each for kind in kinds for each in kind.__subclasses__()))
     profilers, scheduled, ranges = ([vars(each) for each in found if issubclass(type(each), kind)] for kind in kinds)
@@ -68,37 +69,38 @@ def why_not() -> str | None:
     # One that is warming up is not enabled yet, and would lose its trace.
     is_started |= any(each.get("current_action") is torch.profiler.ProfilerAction.WARMUP for each in scheduled)
     is_in_range = bool(profilers) and any(not str(each.get("name")).startswith(_TORCHS_RANGES) for each in ranges)
-    return "torch's profiler is in use" if is_started or is_in_range or _core._profiler_enabled() else None
+    return is_started or is_in_range
 
 
 class Recorder:
-    """It starts at once, and only its own thread can stop it."""
+    """It starts at once, and only its own thread can stop it. The main thread does so by itself at `deadline`."""
 
     def __init__(self) -> None:
         global _running
         self.thread = threading.current_thread()
         # Why it stopped by itself, if it has.
         self.interruption: str | None = None
+        # By `time.monotonic`. Its record grows with every allocation, also where the training has ended.
+        self.deadline = math.inf
+        self._is_displaced = False
+        self._stopped = threading.Event()
         self._marks = 0
         self._references: list[weakref.ref[Any]] = []
         self._undo = ExitStack()
         self._result: Any = None
-        profiler = torch._C._profiler
-        config = profiler.ProfilerConfig(
-            profiler.ProfilerState.KINETO, False, True, False, False, False, profiler._ExperimentalConfig()
-        )
-        activities = {profiler.ProfilerActivity.CPU}
         with ExitStack() as undo:
-            _core._prepare_profiler(config, activities)
+            _core._prepare_profiler(*_settings())
             undo.enter_context(_quiet(*_KINETO_LOG))
             undo.enter_context(_quiet(*_C10_LOG))
             undo.callback(self._disable)
             _running = self
-            _core._enable_profiler(config, activities, {profiler.RecordScope.BACKWARD_FUNCTION})
+            _core._enable_profiler(*_settings(), {torch._C._profiler.RecordScope.BACKWARD_FUNCTION})
             for module, name in _ENTRIES:
                 if module in sys.modules:
                     undo.enter_context(_preceded(sys.modules[module], name, self._give_way))
             self._undo = undo.pop_all()
+        if main_thread.is_current():
+            start_thread(self._keep_deadline, "gradwatch-recorder")
 
     def mark(self) -> int:
         """Notes this moment, and returns its number."""
@@ -115,11 +117,14 @@ class Recorder:
         return self._marks
 
     def stop(self, interruption: str | None = None) -> None:
-        """Inside a backward it cannot, since a node's range is open."""
-        if (threading.current_thread() is self.thread and _graph_task() == -1) or not self.thread.is_alive():
+        """It has to wait while a node's range is open, and while a profiler that has displaced it runs."""
+        if not self.is_running:
+            return
+        self.interruption = self.interruption or interruption
+        is_own = threading.current_thread() is self.thread and _graph_task() == -1
+        if (is_own and not (self._is_displaced and _is_used_by_others())) or not self.thread.is_alive():
             self._references.clear()
             self._undo.close()
-        self.interruption = self.interruption or interruption
 
     @property
     def is_running(self) -> bool:
@@ -131,7 +136,7 @@ class Recorder:
         They come through a file: of the two views in memory, one lacks addresses, and the other most of a device's.
         """
         result, self._result = self._result, None
-        reader = _Reader(device)
+        reader = Reader(device)
         try:
             with tempfile.TemporaryDirectory(prefix="gradwatch-") as folder, _quiet(*_KINETO_LOG):
                 path = Path(folder, "trace.json")
@@ -143,58 +148,38 @@ class Recorder:
         return reader.events()
 
     def _give_way(self) -> None:
+        if _graph_task() != -1:
+            raise RuntimeError("torch's profiler cannot start inside a backward whose peak gradwatch is measuring")
         self.stop("torch's profiler was started during the step")
+        self._is_displaced = self.is_running
+
+    def _keep_deadline(self) -> None:
+        while not self._stopped.wait(_LOOK_SECONDS):
+            if self.interruption or time.monotonic() > self.deadline:
+                main_thread.ask(self._stop_late)
+
+    def _stop_late(self) -> None:
+        self.stop("the training did not go on")
 
     def _disable(self) -> None:
         global _running
         _running = None
+        self._stopped.set()
         if threading.current_thread() is self.thread and _core._profiler_enabled():
+            if self._is_displaced:  # the other has taken the process's one trace, and torch crashes without it
+                _core._prepare_profiler(*_settings())
             self._result = _core._disable_profiler()
 
 
-class _Reader:
-    """Takes the entries of a Chrome trace one by one, so that they are never all in memory."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._events: list[Event] = []
-        # By thread, the host's allocations, with the marks among them.
-        self._on_host: dict[object, list[Event]] = {}
-
-    def take(self, entry: dict[str, Any]) -> dict[str, Any] | None:
-        if "ts" not in entry:
-            return entry
-        name, time, details = entry.get("name", ""), entry["ts"], entry.get("args") or {}
-        if name == "[memory]":
-            event = Event(time, "allocation", details["Addr"], details["Bytes"])
-            if details["Device Type"] == 0:
-                self._on_host.setdefault(entry["tid"], []).append(event)
-            elif self._device.type != "cpu" and max(details["Device Id"], 0) == (self._device.index or 0):
-                self._events.append(event)
-        elif entry.get("cat") == "cpu_op":
-            number = details.get("Sequence number", -1)
-            self._events.append(Event(time, "accumulation" if name.endswith("AccumulateGrad") else "node", number))
-            self._events.append(Event(time + entry["dur"], "node_end", number))
-        return None
-
-    def events(self) -> list[Event]:
-        for own in self._on_host.values():
-            own.sort(key=lambda event: event.time)
-            at = 0
-            while at < len(own):
-                sizes = [event.size for event in own[at : at + 4]]
-                is_mark = sizes[:2] == [_MARK_BYTES, -_MARK_BYTES] and len(sizes) == 4 and sizes[2] == -sizes[3]
-                if is_mark:
-                    self._events.append(Event(own[at].time, "mark", sizes[2]))
-                elif self._device.type == "cpu":
-                    self._events.append(own[at])
-                at += 4 if is_mark else 1
-        return sorted(self._events, key=lambda event: event.time)
+def _settings() -> tuple[object, object]:
+    kit = torch._C._profiler
+    config = kit.ProfilerConfig(kit.ProfilerState.KINETO, False, True, False, False, False, kit._ExperimentalConfig())
+    return config, {kit.ProfilerActivity.CPU}
 
 
 def _marking(number: int) -> Iterator[object]:
     """Its one item makes the mark, all in C."""
-    return map(deque, [map(torch.UntypedStorage, (_MARK_BYTES, number))], [0])
+    return map(deque, [map(torch.UntypedStorage, (MARK_BYTES, number))], [0])
 
 
 @contextmanager

@@ -32,6 +32,8 @@ class Saved:
     is_cast: bool
     # Where the graph has only a small part of it, and no history. If it outlives the backward, it is a data set.
     slice_of: weakref.ref[Any] | None
+    # The side of a square matrix, such as that of the likeness of each sample to each; else 0.
+    square: int = 0
     # For the input of a checkpoint, the last node that the checkpoint covers.
     covers: int | None = None
 
@@ -64,6 +66,11 @@ def read(dates: Mapping[Node, int], resident: Iterable[Tensor], leaves: Iterable
                 saved.last = date
     savings.storages = list(found.values())
     return savings
+
+
+def is_slice(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+    """A small part of it, with no history, as a batch is of a data set."""
+    return not tensor.requires_grad and not shows_most(tensor, storage.nbytes())
 
 
 def shows_most(tensor: Tensor, storage_bytes: int) -> bool:
@@ -100,9 +107,10 @@ def _describe(
 ) -> Saved:
     size, has_history = storage.nbytes(), tensor.requires_grad
     is_cast = tensor.dtype in _HALF and (_is_cast(tensor) if has_history else is_frozen_shape(_sides(tensor)))
-    slice_of = None if has_history or shows_most(tensor, size) else weakref.ref(storage)
+    slice_of = weakref.ref(storage) if is_slice(tensor, storage) else None
+    square = sides[0] if (sides := _sides(tensor)) and len(sides) == 2 and sides[0] == sides[1] else 0
     is_full = tensor.dtype in (torch.float32, torch.uint8)
-    return Saved(str(storage.device), storage.data_ptr(), size, date, date, is_full, is_cast, slice_of)
+    return Saved(str(storage.device), storage.data_ptr(), size, date, date, is_full, is_cast, slice_of, square)
 
 
 def _is_cast(tensor: Tensor) -> bool:

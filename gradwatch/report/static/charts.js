@@ -2,11 +2,13 @@
 
 const CATEGORIES = {
   parameters: "blue", gradients: "teal", optimizer: "violet", buffers: "olive",
-  activations: "sky", other: "grey", retained: "red",
+  activations: "sky", data: "warning", other: "grey", retained: "red",
 };
 const MARK_ORDER = ["info", "change", "warning", "critical"];
 const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
 const WHOLE_STEPS = Array.from({ length: 13 }, (_, power) => [1, 2, 5].map((lead) => lead * 10 ** power)).flat();
+
+const DECADES = Array.from({ length: 14 }, (_, power) => 10 ** (power - 7));
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -27,7 +29,9 @@ function chartSpecs(columns) {
     ...memory,
     { title: "Retained graphs", ...counts, least: 4, series: [line("retained_graphs", "graphs", "red")] },
     { title: "Graph nodes", ...counts, series: [line("graph_nodes", "in the backward", "blue"), line("nodes_built", "built", "teal")] },
-    { title: "Step time", value: duration, clipped: true, series: [line("seconds", "time", "blue"), ...phases] },
+    // A stall can take a thousand times the usual, and on a plain scale one of them would hide the other.
+    { title: "Step time", value: duration, logarithmic: true, series: [line("seconds", "time", "blue")] },
+    { title: "Time by phase", value: duration, logarithmic: true, series: phases },
     { title: "Parameters", ...counts, series: [{ ...line("parameters", "elements", "violet"), stepped: true }] },
     { title: "Host memory", value: bytes, steps: BYTE_STEPS, series: [line("host", "in use", "blue"), line("workers", "workers", "teal")] },
   ]
@@ -48,21 +52,22 @@ function plotted(spec, columns) {
   })];
 }
 
-function lastKnown(values, row) {
+function lastKnownRow(values, row) {
   while (row > 0 && values[row] == null) row -= 1;
-  return values[row];
+  return row;
 }
 
-// A warm-up step or a checkpoint can take a thousand times the usual, and would flatten all the rest.
-function usualMost(plot) {
-  const [first, last] = plot.series[0].idxs ?? [0, Infinity];
-  const values = plot.data[1].slice(first, last + 1).filter((value) => value != null).sort((a, b) => a - b);
-  return values.length < 20 ? Infinity : 2 * values[Math.floor(values.length * 0.95)];
+// The first step warms up, and does not count.
+function slowestStep(columns) {
+  const pairs = (columns.seconds ?? []).map((seconds, row) => [columns.step[row], seconds]).filter(([step, seconds]) => step > 1 && seconds != null);
+  return pairs.reduce((slowest, pair) => (pair[1] > (slowest[1] ?? 0) ? pair : slowest), []);
 }
 
 class Charts {
-  constructor(container) {
+  constructor(container, buttons) {
     this.container = container;
+    this.buttons = buttons;
+    buttons.addEventListener("click", ({ target: { dataset } }) => (dataset.scale || dataset.shift) && this.move(Number(dataset.scale ?? 1), Number(dataset.shift ?? 0)));
     this.plots = [];
     new ResizeObserver(() => this.plots.forEach((plot) => plot.setSize(this.size(plot.root.parentNode)))).observe(container);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
@@ -86,9 +91,39 @@ class Charts {
       this.container.replaceChildren(...figures);
       if (!specs.length) this.container.append(element("p", "quiet", "No optimizer step has been seen."));
       this.plots = specs.map((spec, index) => new uPlot(this.options(spec, figures[index]), plotted(spec, watch.columns), figures[index]));
+      this.plots.forEach((plot, index) => this.listen(plot, figures[index], specs[index].title));
+      this.buttons.hidden = !specs.length;
     } else {
       this.plots.forEach((plot, index) => plot.setData(plotted(specs[index], watch.columns)));
     }
+  }
+
+  // uPlot follows only a mouse.
+  listen(plot, figure, title) {
+    const point = (left) => plot.setCursor({ left, top: 10 }, true, true);
+    for (const kind of ["touchstart", "touchmove"]) {
+      plot.over.addEventListener(kind, (event) => point(event.touches[0].clientX - plot.over.getBoundingClientRect().left), { passive: true });
+    }
+    Object.assign(figure, { tabIndex: 0, ariaLabel: `${title}. Arrow keys read its values; plus and minus zoom.` });
+    figure.addEventListener("keydown", (event) => {
+      const [first, last] = plot.series[0].idxs;
+      const stride = event.shiftKey ? Math.ceil((last - first) / 20) : 1;
+      const row = { ArrowLeft: (plot.cursor.idx ?? last + 1) - stride, ArrowRight: (plot.cursor.idx ?? first - 1) + stride, Home: first, End: last }[event.key];
+      const scale = { "+": 0.5, "=": 0.5, "-": 2, "0": Infinity }[event.key];
+      if (event.ctrlKey || event.metaKey || event.altKey || (row == null && !scale)) return;
+      event.preventDefault();
+      const step = plot.data[0][Math.min(Math.max(row ?? plot.cursor.idx ?? last, first), last)];
+      if (scale) this.move(scale, 0, step);
+      requestAnimationFrame(() => point(plot.valToPos(step, "x")));
+    });
+  }
+
+  // Scales the range about a step, or else its middle, and shifts it by a share of its width.
+  move(scale, shift, about) {
+    const [[from, to], [, end]] = [this.stepRange(), this.wholeRange()];
+    const width = Math.min(end, Math.max(4, Math.round((to - from) * scale)));
+    const start = Math.round(Math.min(Math.max((about ?? (from + to) / 2) + (shift - 0.5) * width, 0), end - width));
+    this.zoomTo(width < end ? [start, start + width] : null);
   }
 
   zoomTo(range) {
@@ -96,17 +131,26 @@ class Charts {
     this.plots.forEach((plot) => plot.setData(plot.data));
   }
 
+  wholeRange() {
+    return [0, Math.max(...this.watch.columns.step, ...this.watch.marks.map(([step]) => step))];
+  }
+
   stepRange() {
-    const steps = [...this.watch.columns.step, ...this.watch.marks.map(([step]) => step)];
-    return this.zoom ?? [0, Math.max(...steps)];
+    return this.zoom ?? this.wholeRange();
   }
 
   options(spec, figure) {
     const axis = { stroke: colour("quiet"), font: "11px system-ui, sans-serif", ticks: { show: false }, grid: { stroke: colour("grid"), width: 1 } };
     const legend = (column, format) => (plot, _value, _series, row) => {
       const values = this.watch.columns[column] ?? [];
-      const value = lastKnown(values, row ?? values.length - 1);
+      const value = values[lastKnownRow(values, row ?? values.length - 1)];
       return value == null ? "–" : format(value);
+    };
+    // A sample is shown with the step that it was taken in, and never as that of a later one.
+    const step = (plot, _value, _series, row) => {
+      const { columns, steps } = this.watch;
+      const own = lastKnownRow(columns[spec.series[0].column] ?? [], row ?? columns.step.length - 1);
+      return whole(Math.min(columns.step[own], steps));
     };
     const stacked = spec.series.filter((each) => each.stacked);
     return {
@@ -119,15 +163,18 @@ class Charts {
       legend: { markers: { width: 0, fill: (_, index) => (index ? colour(spec.series[index - 1].tone) : null) } },
       scales: {
         x: { time: false, range: () => this.stepRange() },
-        y: { range: (plot, _, most) => [0, 1.08 * (Math.max(spec.least ?? 0, Math.min(most, spec.clipped ? usualMost(plot) : most)) || 1)] },
+        y: spec.logarithmic
+          ? { distr: 3, range: (_, least, most) => [10 ** Math.floor(Math.log10(least || 1e-6)), 10 ** Math.ceil(Math.log10(1.01 * (most || 1)))] }
+          : { range: (_, least, most) => [0, 1.08 * (Math.max(spec.least ?? 0, most) || 1)] },
       },
       axes: [
         { ...axis, size: 26, gap: 2, space: 60, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(compact) },
-        { ...axis, size: 58, space: 28, ...(spec.steps && { incrs: spec.steps }), values: (_, ticks) => ticks.map((tick) => (spec.tick ?? spec.value)(tick)) },
+        { ...axis, size: 58, space: 28, ...(spec.steps && { incrs: spec.steps }), ...(spec.logarithmic && { splits: (_, axis, least, most) => DECADES.filter((each) => each >= 0.99 * least && each <= 1.01 * most), filter: (_, ticks) => ticks }),
+          values: (_, ticks) => ticks.map((tick) => (spec.tick ?? spec.value)(tick)) },
       ],
       bands: stacked.slice(1).map((_, index) => ({ series: [index + 2, index + 1] })),
       series: [
-        { label: "step", value: legend("step", (step) => whole(Math.min(step, this.watch.steps))) },
+        { label: "step", value: step },
         ...spec.series.map((each) => ({
           label: each.label, value: legend(each.column, spec.value), stroke: colour(each.tone), spanGaps: true,
           width: each.stacked ? 1 : 1.5,

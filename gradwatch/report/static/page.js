@@ -1,36 +1,76 @@
 // Fills the page from the embedded data and, on the live page, keeps it fresh.
 
-const REFRESH_MS = 3000;
+const TONES = {
+  "failed": "critical", "killed or unreachable": "critical", "stalled": "warning", "not watched": "warning",
+  "running": "good", "finished clean": "good",
+};
 const byId = (id) => document.getElementById(id);
-const charts = new Charts(byId("charts"));
+const charts = new Charts(byId("charts"), byId("zoom"));
 const profileView = new ProfileView(byId("profile"));
 const shown = new Map();
 let view = JSON.parse(byId("data").textContent);
+// A later job on the same port; and the job that answered last, if any did.
+let successor = null;
+let answering = view.job;
 
 // Redrawing what has not changed would drop the reader's selection and close an open menu.
 function whenChanged(key, data, draw) {
-  const text = JSON.stringify(data);
+  const text = JSON.stringify(data) ?? "";
   if (shown.get(key) !== text) draw();
   shown.set(key, text);
 }
 
 const severalRanks = () => view.watches.some((watch) => watch.world_size > 1 || watch.rank > 0);
 const severalModels = () => new Set(view.watches.map((watch) => watch.model)).size > 1;
-const whose = (item) => [severalModels() && item.model, severalRanks() && rankList(item.ranks)].filter(Boolean);
+const titleOf = (model) => view.watches.find((watch) => watch.model === model)?.title ?? model;
+const whose = (item) => [severalModels() && titleOf(item.model), severalRanks() && rankList(item.ranks)].filter(Boolean);
+const hasGone = (job) => job.live && job.job !== answering;
+
+const siteOf = (item) => item.location && element("div", "site",
+  element("div", "quiet", item.location, item.function && ` in ${item.function}`),
+  item.source && element("pre", "", element("span", "", item.location.split(":").pop()), item.source));
+
+function standingOf(job) {
+  if (!job.standing) return { word: "not watched", detail: "no model is being watched" };
+  if (!hasGone(job) || job.standing.word === "failed" || !job.watches.some((watch) => watch.state === "running")) return job.standing;
+  return { word: "killed or unreachable", detail: `it stopped answering, and did not say how it ended. What follows is from ${moment(job.time)} (${job.standing.word}: ${job.standing.detail})` };
+}
+
+function showVerdict() {
+  const { word, detail } = standingOf(view);
+  const open = view.findings.filter((finding) => finding.resolved_step == null && finding.severity !== "info");
+  const tone = TONES[word] ?? (open.some((finding) => finding.severity === "critical") ? "critical" : "warning");
+  const heading = word === "findings" ? view.headline : word;
+  const error = view.watches.map((watch) => watch.error).find((each) => each && detail.includes(each.message) && detail.includes(each.kind));
+  const logs = [...new Set(view.watches.map((watch) => watch.log_dir).filter(Boolean))];
+  const log = logs.length ? `Its log is in \`${logs.join("`, `")}\`, which \`gradwatch report\` opens.` : "It kept no log: without `log_dir`, a run has one only from its first warning on.";
+  const isStale = !view.live && view.watches.some((watch) => watch.state === "running");
+  const notes = [
+    hasGone(view) && view.watches.length > 0 && `The job has gone. ${log}`,
+    isStale && `That is how it stood when this report was made, on ${moment(view.time)}.`,
+  ].filter(Boolean);
+  document.title = `${heading} · ${view.run ?? "gradwatch"}`;
+  byId("state").className = `pill ${tone}`;
+  byId("state").textContent = word;
+  byId("standing").className = `card ${tone}`;
+  byId("verdict").textContent = capital(heading);
+  whenChanged("detail", [detail, notes], () => byId("detail").replaceChildren(...[
+    element("p", "", capital(detail)), error && siteOf(error), ...notes.map((note) => element("p", "quiet", ...prose(note))),
+  ].filter(Boolean)));
+  byId("successor").hidden = !successor;
+  if (successor) byId("successor").firstChild.textContent = `Another job has used this port: ${successor.run}, ${standingOf(successor).word}.`;
+}
 
 function findingCard(finding) {
   const open = finding.resolved_step == null;
   const when = open ? `since step ${whole(finding.step)}` : `steps ${whole(finding.step)} to ${whole(finding.resolved_step)}`;
-  const site = finding.location && element("div", "site",
-    element("div", "quiet", finding.location, finding.function && ` in ${finding.function}`),
-    finding.source && element("pre", "", element("span", "", finding.location.split(":").pop()), finding.source));
   return element("article", `card finding ${open ? finding.severity : "resolved"}`,
     element("div", "labels",
       element("span", "pill", finding.severity),
       element("code", "", finding.kind),
       element("span", "quiet", [...whose(finding), when].join(" · "))),
     element("p", "message", ...prose(finding.message)),
-    site,
+    siteOf(finding),
     ...finding.notes.map((note) => element("p", "note", ...prose(note))),
     element("p", "fix", element("b", "", "Fix"), ...prose(finding.fix)));
 }
@@ -39,39 +79,50 @@ function showFindings() {
   const open = view.findings.filter((finding) => finding.resolved_step == null);
   const resolved = view.findings.filter((finding) => finding.resolved_step != null);
   byId("findings").replaceChildren(...open.map(findingCard));
-  if (!open.length && view.watches.length && !["failed", "unwatched"].includes(view.verdict)) {
-    byId("findings").append(element("div", "card healthy", "No finding is open in what gradwatch could see."));
-  }
   byId("resolved").hidden = !resolved.length;
   byId("resolved").firstChild.textContent = `${whole(resolved.length)} resolved`;
   byId("resolved").lastChild.replaceChildren(...resolved.map(findingCard));
 }
 
-function showChanges() {
-  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  const code = (text) => element("code", "", text);
-  const section = byId("changes");
-  const where = severalRanks() || severalModels();
-  section.hidden = !view.shape_changes.length;
-  section.querySelector("thead").replaceChildren(row("th", ["Step", "Name", "Before", "After", "Change", ...(where ? ["Where"] : [])]));
-  const newestFirst = [...view.shape_changes].sort((a, b) => b.step - a.step).slice(0, 2000);
-  section.querySelector("tbody").replaceChildren(...newestFirst.map((change) => row("td", [
-    whole(change.step), code(change.name), code(shape(change.old_shape)), code(shape(change.new_shape)),
-    change.is_buffer ? `buffer ${change.change}` : change.change, ...(where ? [whose(change).join(" · ")] : []),
-  ])));
-}
+const keyOf = (watch) => JSON.stringify([watch.rank, watch.model, watch.started]);
 
 function showChoice() {
   const choice = byId("watch");
-  const labels = view.watches.map((watch) => (severalRanks() ? `rank ${watch.rank} · ${watch.model}` : watch.model));
-  whenChanged("choice", labels, () => {
-    // Start on the watch with the most urgent finding.
+  const someRun = view.watches.some((watch) => watch.state === "running");
+  const labels = view.watches.map((watch) => [
+    severalRanks() && `rank ${watch.rank}`, watch.title, counted(watch.steps, "step"),
+    watch.state === "failed" ? "failed" : someRun && watch.state === "finished" && "ended",
+  ].filter(Boolean).join(" · "));
+  whenChanged("choice", view.watches.map(keyOf), () => {
+    // Stay with the chosen watch, or start on the one with the most urgent finding.
     const [urgent] = view.findings;
+    const chosen = view.watches.findIndex((watch) => keyOf(watch) === choice.value);
     const first = view.watches.findIndex((watch) => watch.model === urgent?.model && urgent.ranks.includes(watch.rank));
-    choice.replaceChildren(...labels.map((label) => element("option", "", label)));
-    choice.selectedIndex = Math.max(0, first);
-    choice.hidden = labels.length < 2;
+    choice.replaceChildren(...view.watches.map((watch) => new Option("", keyOf(watch))));
+    choice.selectedIndex = Math.max(0, chosen < 0 ? first : chosen);
+    choice.parentNode.hidden = labels.length < 2;
   });
+  labels.forEach((label, index) => { choice.options[index].text = label; });
+}
+
+function tilesOf(watch) {
+  const last = watch.last_step ?? {};
+  const age = last.sampled_step < watch.steps &&
+    `at step ${whole(last.sampled_step)}, ${duration(Math.max(0, (view.live ? view.time : last.time) - last.sampled_time))} ${view.live ? "ago" : "before the last"}`;
+  const [slowest, seconds] = slowestStep(watch.columns);
+  return [
+    ["Steps", watch.steps, whole, watch.models.length === 1 && `of ${watch.title}`],
+    ...(watch.models.length > 1 ? watch.models : []).map((model) => [`Updates of ${model.name}`, model.updates, whole, model.kind]),
+    ["Mean step time", watch.steps ? watch.step_seconds_total / watch.steps : null, duration, slowest && `slowest ${duration(seconds)}, step ${whole(slowest)}`],
+    ["Retained graphs", watch.retained_graphs, whole],
+    ["Parameters", watch.parameters, whole],
+    ...(last.devices ?? []).map((device) => [`Allocated, ${device.device}`, device.allocated_bytes, bytes]),
+    ["Host memory", last.host?.used_bytes, bytes, age],
+    ["Parameters reshaped", watch.shape_changes_total, whole],
+    ...watch.forecasts
+      .filter((each) => each.seconds_left != null && watch.state !== "finished")
+      .map((each) => [`Until ${each.device === "cpu" ? "RAM" : each.device} is full`, each.seconds_left, duration]),
+  ];
 }
 
 function showWatch() {
@@ -80,66 +131,64 @@ function showWatch() {
   // `gradwatch profile` keeps no history.
   byId("history").hidden = !watch || Boolean(watch.profile && !watch.columns.step);
   if (byId("history").hidden) return;
-  const last = watch.last_step ?? {};
-  const tiles = [
-    ["Steps", watch.steps, whole],
-    ["Mean step time", watch.steps ? watch.step_seconds_total / watch.steps : null, duration],
-    ["Retained graphs", watch.retained_graphs, whole],
-    ["Parameters", watch.parameters, whole],
-    ...(last.devices ?? []).map((device) => [`Allocated, ${device.device}`, device.allocated_bytes, bytes]),
-    ["Host memory", last.host?.used_bytes, bytes],
-    ["Shape changes", watch.shape_changes_total, whole],
-    ...watch.forecasts
-      .filter((each) => each.seconds_left != null && watch.state !== "finished")
-      .map((each) => [`Until ${each.device === "cpu" ? "RAM" : each.device} is full`, each.seconds_left, duration]),
-  ];
-  byId("tiles").replaceChildren(...tiles.map(([label, value, format]) =>
-    element("div", "card", element("dt", "quiet", label), element("dd", "", value == null ? "unknown" : format(value)))));
+  byId("history").querySelector("h2").textContent = `Over the run${severalModels() && watch.state !== "running" ? ", which has ended" : ""}`;
+  byId("tiles").replaceChildren(...tilesOf(watch).map(([label, value, format, remark]) => element("div", "card",
+    element("dt", "quiet", label), element("dd", "", value == null ? "unknown" : format(value)), remark ? element("small", "quiet", remark) : null)));
   const key = new Map(watch.marks.map(([, tone, label]) => [`${tone} ${label}`, element("span", tone, element("i", "", tone === "change" ? "▲" : "▼"), label)]));
   byId("key").replaceChildren(...key.values());
   charts.show(watch);
-  const started = new Date(watch.started * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
-  byId("footer").textContent = `${watch.model}, started ${started}${watch.host ? ` on ${watch.host}` : ""}. ` +
-    `Watching cost ${duration(watch.overhead_seconds)} in all. Drag across a chart to zoom; double-click to see the whole run.`;
-}
-
-function showState(tone, label) {
-  byId("state").className = `pill ${tone}`;
-  byId("state").textContent = label;
+  byId("footer").textContent = `Prometheus knows this watch as model="${watch.model}"${watch.host ? `, on ${watch.host}` : ""}. Watching cost ${duration(watch.overhead_seconds)} in all.`;
 }
 
 function show() {
-  const verdict = view.headline ?? "no model is being watched";
-  document.title = `${verdict} · gradwatch`;
+  const started = Math.min(...view.watches.map((watch) => watch.started));
+  const ended = Math.max(...view.watches.map((watch) => watch.updated));
   byId("run").textContent = view.run ?? "";
-  byId("verdict").textContent = verdict[0].toUpperCase() + verdict.slice(1);
-  byId("caveats").replaceChildren(...(view.caveats ?? []).map((caveat) => element("li", "", caveat)));
-  const states = view.watches.map((watch) => watch.state);
-  if (states.includes("failed")) showState("failed", "failed");
-  else if (!states.includes("running")) showState("finished", "finished");
-  else showState(...(view.live ? ["running", "live"] : ["lost", "still running or killed"]));
-  whenChanged("findings", [view.findings, view.watches.length, view.verdict], showFindings);
-  whenChanged("changes", [view.shape_changes, view.watches.length], showChanges);
+  byId("when").textContent = view.run ? `started ${moment(started)}${view.live ? "" : `, ran for ${duration(Math.max(0, ended - started))}`}` : "";
+  showVerdict();
+  whenChanged("caveats", [view.caveats, view.others], () => {
+    byId("caveats").replaceChildren(...(view.caveats ?? []).map((caveat) => element("li", "", ...prose(capital(caveat)))));
+    byId("others").replaceChildren(...view.others.map((note) => element("li", "", capital(note))));
+  });
+  whenChanged("findings", [view.findings, view.watches.length], showFindings);
+  whenChanged("changes", [view.shape_changes, view.rounds, view.watches.length], () => showChanges(byId("changes"), view, whose));
   showChoice();
   showWatch();
 }
 
-async function refresh() {
-  // A hidden tab costs the training process nothing.
-  if (!document.hidden) {
-    const fresh = await fetch("view.json", { cache: "no-store", signal: AbortSignal.timeout(20000) })
-      .then((response) => (response.ok ? response.json() : null))
-      .catch(() => null);
-    if (fresh) {
-      view = fresh;
-      show();
-    } else {
-      showState("lost", "ended or unreachable");
-    }
+function heard(fresh) {
+  answering = fresh?.job ?? null;
+  if (fresh) byId("lock").hidden = true;
+  if (fresh && (fresh.job === view.job || !view.job)) {
+    // An answer can be overtaken by the one that tells of the end.
+    if (!view.job || fresh.time >= view.time) view = fresh;
+  } else if (fresh && !(fresh.job === successor?.job && fresh.time < successor.time)) {
+    successor = fresh;
   }
-  setTimeout(refresh, REFRESH_MS);
+  if (view.job) {
+    byId("content").hidden = false;
+    if (fresh) show();
+    else showVerdict();
+  }
 }
 
 byId("watch").addEventListener("change", showWatch);
-show();
-if (view.live) setTimeout(refresh, REFRESH_MS);
+byId("successor").lastChild.addEventListener("click", () => {
+  [view, successor] = [successor, null];
+  charts.zoomTo(null);
+  show();
+});
+byId("content").hidden = view.job === "";
+if (view.job !== "") show();
+if (view.live) {
+  const connection = new Connection(heard, (wasGiven) => {
+    byId("lock").hidden = false;
+    byId("lock").querySelector("[role=alert]").textContent = wasGiven ? "That is not this job's token." : "";
+  });
+  byId("lock").addEventListener("submit", (event) => {
+    event.preventDefault();
+    connection.token = byId("token").value;
+    connection.ask();
+  });
+  connection.start();
+}

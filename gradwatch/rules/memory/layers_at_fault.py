@@ -9,6 +9,7 @@ from gradwatch.probes import frames
 from gradwatch.probes.graph import Walk
 from gradwatch.probes.replicas import family
 from gradwatch.probes.tensors import Node
+from gradwatch.profiles import label
 from gradwatch.rules.base import Run, Step
 from gradwatch.tracking.profile.advice import checkpoint_by_size
 from gradwatch.wording import printable, size
@@ -36,7 +37,7 @@ def examine(run: Run, step: Step, left: Sequence[FrameType], nodes: list[Node], 
     if not modules and (latest := run.profiler.latest):
         modules, when = latest.modules, f"at step {latest.step:,}"
     owns = sorted((branch.own for _, branch in fold(modules).descend()), key=lambda own: -(own.saved_bytes or 0))
-    if most := [f"`{own.name}` {size(own.saved_bytes)}" for own in owns[:_MODULES_NAMED] if own.saved_bytes]:
+    if most := [f"`{label(own)}` {size(own.saved_bytes)}" for own in owns[:_MODULES_NAMED] if own.saved_bytes]:
         notes.append(f"most saved for backward, {when}: {', '.join(most)}")
     if measured := run.profiler.with_peaks:
         heading = f"by the profile of step {measured.step:,}, whose peak was {size(measured.peak_bytes or 0)}"

@@ -18,7 +18,7 @@ from gradwatch.profiles import Advice, Profile
 from gradwatch.tracking.profile.calls import Call
 from gradwatch.tracking.profile.ledger import Ledger
 from gradwatch.tracking.profile.trace import Trace
-from gradwatch.tracking.profile.what_if import Range, WhatIf
+from gradwatch.tracking.profile.what_if import Range, WhatIf, is_batch_by_batch
 from gradwatch.wording import count, names, size
 
 # Less than this share of the peak is not worth a change, nor sure to be measured.
@@ -30,7 +30,7 @@ _USABLE = 0.9
 _KINDS_OF_BLOCK_TRIED = 6
 _MOSTLY = 0.5
 
-_HALVE = "halve the batch, and accumulate gradients over two backwards if the step must stay as large"
+_HALVE = "halve the batch (if you then accumulate over two halves, the gradients stay in memory and take some back)"
 _AUTOCAST = "run the forward under torch.autocast, in bfloat16 or float16"
 _FREE = "call opt.zero_grad() before the forward, with set_to_none=True: the last step's gradients are still there"
 
@@ -60,6 +60,8 @@ def from_replay(ledger: Ledger, trace: Trace, job: Job) -> tuple[list[Advice], i
         options.append((Advice("mixed_precision", _AUTOCAST), Range(*[what_if.mixed_precision()] * 2)))
     # Backwards that were not walked may have been larger than those that were.
     is_whole = peak >= (1 - _WORTH / 10) * max(filter(None, ledger.peaks()), default=0)
+    # The replay knows neither the memory of a graph from an earlier step, nor that of one left for a later.
+    is_whole &= not any(graph.older_nodes for graph in trace.graphs) and not trace.unused_forwards()
     found = []
     for advice, after in sorted(options, key=lambda option: option[1].low + option[1].high):
         least, most = peak - after.high, peak - after.low
@@ -87,7 +89,8 @@ def from_counters(profile: Profile, trace: Trace, job: Job) -> tuple[list[Advice
     # All that the forward and the backward add is taken to grow with the batch, which errs on the safe side.
     resting = total.parameter_bytes + total.optimizer_bytes
     working = max((each.peak_bytes or 0 for each in profile.phases if each.name != "update"), default=0) - resting
-    factor = (_USABLE * job.limit[0] - resting) / working if job.limit and working > 0 else None
+    is_linear = not any(is_batch_by_batch(each, trace) for graph in trace.graphs for each in graph.saved)
+    factor = (_USABLE * job.limit[0] - resting) / working if job.limit and working > 0 and is_linear else None
     return _with_largest_batch(found, factor and max(factor, 1), trace, job)
 
 
@@ -98,7 +101,7 @@ def checkpoint_by_size(modules: Sequence[ModuleProfile]) -> Advice | None:
     best = max(blocks, key=lambda each: each.saved_bytes or 0, default=None)
     if best is None or not best.saved_bytes or 4 * best.saved_bytes < (root.total.saved_bytes or 0):
         return None
-    which = f"{names([best.name])} ({count(best.count, 'block')})"
+    which = f"{_spelled([best.name])} ({count(best.count, 'block')})"
     text = f"checkpoint {which}, whose activations take {size(best.saved_bytes)}"
     return Advice("checkpoint", text)
 
@@ -122,7 +125,8 @@ def _with_largest_batch(
     if (largest := math.floor(batch * factor)) < 1:
         return found, None
     place = "host memory" if trace.device.type == "cpu" else str(trace.device)
-    text = f"a batch of up to {largest:,} should fit in the {size(job.limit[0])} of {place}; this one is {batch:,}"
+    text = f"a batch of up to {largest:,} should fit in the {size(job.limit[0])} of {place}; "
+    text += f"this one is taken to be {batch:,}, from an input of shape {trace.calls.first_shape}"
     return [*found, Advice("largest_batch", text)], largest
 
 
@@ -134,10 +138,12 @@ def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> Iterator[tuple[
     groups, sizes = dict[tuple[int, type], list[Call]](), Counter[tuple[int, type]]()
     for call in trace.calls.listed:
         name, module = modules.get(call.module, ("", None))
-        # A lone activation may work in place, and would run twice on one tensor.
         if name and module is not None and call.end and (call.has_calls or module._parameters):
             groups.setdefault(key := (call.depth, type(module)), []).append(call)
             sizes[key] += before[bisect_left(saved, (call.end.date,))] - before[bisect_left(saved, (call.start.date,))]
+    # The second forward would find its input changed.
+    for key in [key for key, calls in groups.items() if any(call.works_in_place for call in calls)]:
+        del sizes[key]
     tried = [
         (key, what_if.checkpointed(groups[key])) for key, total in sizes.most_common(_KINDS_OF_BLOCK_TRIED) if total
     ]
@@ -152,11 +158,16 @@ def _checkpoint(modules: Mapping[int, tuple[str, nn.Module]], calls: Sequence[Ca
     blocks = list(dict.fromkeys(modules[call.module][0] for call in calls))
     folded = pattern(blocks)
     alike = (name for name, _ in modules.values() if name and pattern([name, *blocks[:1], *blocks[-1:]]) == folded)
-    which = names([folded] if folded and set(alike) <= set(blocks) else blocks)
+    which = _spelled([folded] if folded and set(alike) <= set(blocks) else blocks)
     kind = type(modules[calls[0].module][1]).__name__
     which += f" ({len(blocks):,} of {kind})" if len(blocks) > 1 else f" ({kind})"
     text = f"checkpoint {which} with torch.utils.checkpoint, use_reentrant=False; their forward then runs twice"
     return Advice("checkpoint", text, modules=tuple(blocks[:1000]))
+
+
+def _spelled(blocks: Sequence[str]) -> str:
+    """The layers of a model that is itself a Sequential have numbers for names."""
+    return "the model's layers " * (blocks[0][0] in "*{0123456789") + names(blocks)
 
 
 def _is_float32(trace: Trace) -> bool:

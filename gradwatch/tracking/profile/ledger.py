@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate, compress, groupby
 from operator import add
 
-from gradwatch.probes.profile.allocations import Event
+from gradwatch.probes.profile.events import Event
 from gradwatch.profiles import PHASES
 
 # So many bytes more, from the first position up to the second.

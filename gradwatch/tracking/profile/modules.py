@@ -26,6 +26,8 @@ class Graph:
     nodes: Charges
     savings: Savings | None
     has_compiled_code: bool = False
+    # Those that an earlier step made.
+    older_nodes: int = 0
     # The recorder's marks before and after the backward, and the addresses of the gradients that it left.
     start: int = 0
     end: int = 0

@@ -33,7 +33,15 @@ def on_modules(trace: Trace, graph: Graph | None, models: Models, on_other_threa
         data = size(sum(each.bytes for each in graph.data))
         yield f"the graph keeps slices of {data} of data that outlives it, which is not counted as saved"
     if trace.backwards > 1:
-        yield f"the step has {count(trace.backwards, 'backward')}; nodes and saved tensors are those of one"
+        among = "" if trace.backwards <= len(trace.graphs) else f" of the first {len(trace.graphs)}"
+        yield f"the step has {trace.backwards:,} backwards; nodes and saved tensors are those of the largest{among}"
+    unused = trace.unused_forwards()
+    if waiting := [name for name, module in models.modules() if id(module) in unused]:
+        yield f"what {names(waiting, 3)} saved is not shown, as no backward of this step goes through them"
+    if graph and graph.older_nodes and not trace.calls.earlier:
+        yield f"{count(graph.older_nodes, 'node')} from an earlier step cannot be split, and count as (outside)"
+    if trace.follows_validation:
+        yield "validation ran before this step's forward; it counts in the times, and not in the peaks"
     if models.sharded:
         yield "parameters are flattened and sharded, so this rank's share cannot be split beneath the wrappers"
     elif any(map(is_distributed, models.tensors())):
@@ -46,7 +54,7 @@ def on_times(trace: Trace, seconds: Sequence[float | None], is_first: bool, is_s
     if seconds[UPDATE] is None:
         yield "no optimizer step was seen apart from the backward, so the update counts as data or as backward"
     if is_shared:
-        yield "another watch's model trains in this loop, and its time counts as data"
+        yield "a model that is not under this watch runs between the steps, and its time counts as data"
 
 
 def on_peaks(trace: Trace, is_bound: bool, is_replayed: bool) -> Iterator[str]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from gradwatch.guard import Guard
 from gradwatch.module_tree import ModuleProfile
 from gradwatch.probes import graph, node_ages
 from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.graph import Walk
-from gradwatch.probes.profile import allocations, device_clock, saved
-from gradwatch.probes.tensors import Node
+from gradwatch.probes.profile import allocations, device_clock, main_thread, saved
+from gradwatch.probes.tensors import Node, storage_keys
 from gradwatch.profiles import DATA, PHASES, Phase, Profile
 from gradwatch.tracking.memory import Memory
 from gradwatch.tracking.models import Models
@@ -22,12 +24,14 @@ from gradwatch.tracking.profile import advice, modules, notes
 from gradwatch.tracking.profile.calls import NOBODY, Calls
 from gradwatch.tracking.profile.counters import Counters
 from gradwatch.tracking.profile.modules import Charges, Graph
-from gradwatch.tracking.profile.trace import MOST_GRAPHS, Stretch, Trace
+from gradwatch.tracking.profile.trace import Stretch, Trace
 from gradwatch.tracking.step import Step
 
 _NODES_PER_MODULE = 8
 _MOST_NODES_ON_REQUEST = 1_000_000
 _TRIES = 3
+# One alone may be a teacher's or a target's.
+_VALIDATION_BATCHES = 2
 _COMPILED = "CompiledFunctionBackward"
 
 
@@ -42,9 +46,12 @@ class Profiler:
         self.wanted = 0
         # Those of `latest`, until the device has got through them.
         self.untimed: Sequence[Stretch] = ()
+        # By device, the data sets that the last sampled step's batches were slices of.
+        self.data_bytes = Counter[str]()
         self._guard, self._models, self._memory = guard, models, memory
         self._counters = Counters()
-        self._highest = self._tries = 0
+        self._highest = self._tries = self._last_step = 0
+        self._last_seconds = 0.0
         self._is_shared = False
         self._recording: Trace | None = None
         # For a post-mortem: the trace that the end of the watch broke off, and the calls of the last whole one.
@@ -56,7 +63,7 @@ class Profiler:
         self.wanted, self._highest, self._tries = steps, 0, 0
 
     def begin(self, step: Step) -> None:
-        """Between two steps, or as one opens."""
+        """Between two steps, or in one."""
         self.drop(step)
         models = self._models
         devices = models.devices()
@@ -65,7 +72,12 @@ class Profiler:
         allocator = self._memory.allocator
         accelerator = allocator.accelerator if allocator and allocator.accelerator.kind == device.type else None
         step.trace = trace = Trace(step.times, device, accelerator, lambda key: key in models.view_of, self._guard)
-        if self.wanted:
+        # No step may follow, and only the main thread can be made to stop recording then.
+        # A GAN's generator runs in the discriminator's step, and has its backward in the next.
+        if self._last_calls and self._last_step == step.number - 1:
+            trace.calls.earlier, self._last_calls[0].earlier = self._last_calls[0], None
+        if self.wanted and (step.open or main_thread.is_current()):
+            trace.usual_seconds = self._last_seconds
             trace.wants_peaks, trace.refusal = True, allocations.why_not()
             if trace.refusal is None:
                 self._recording = trace
@@ -75,8 +87,26 @@ class Profiler:
         self.read_device_times(wait=False)
         if not step.sampled:
             self.drop(step)
-        elif not step.trace or (self.wanted and not step.trace.wants_peaks):
+        elif (
+            not (trace := step.trace)
+            or (self.wanted and not trace.wants_peaks)
+            or (trace.recorder and trace.recorder.interruption)
+        ):
             self.begin(step)
+
+    def before_forward(self, step: Step, module: nn.Module) -> None:
+        """Of a step whose peaks were asked for. Validation that comes first is no part of what was meant."""
+        trace = step.trace
+        if trace is None or trace.graphs or not trace.calls.is_empty:
+            return
+        if not module.training and not torch.is_grad_enabled():
+            trace.validations += 1
+            if trace.validations == _VALIDATION_BATCHES and trace.recorder:
+                trace.recorder.stop("validation came first")
+        elif trace.validations >= _VALIDATION_BATCHES:
+            self.begin(step)
+            assert step.trace
+            step.trace.follows_validation = True
 
     def drop(self, step: Step) -> Trace | None:
         trace, step.trace = step.trace, None
@@ -110,11 +140,12 @@ class Profiler:
             return
         seen, dates = self._read(step, walk)
         step.walked.graph = seen
-        if trace and len(trace.graphs) < MOST_GRAPHS:
+        if trace and len(trace.graphs) < trace.most_graphs:
             parameters = modules.owners(models.own_modules())
             seen.nodes.update(map(trace.calls.owner, dates.values()))
             seen.nodes.update(parameters.get(id(leaf), (NOBODY,))[0] for leaf in walk.leaves())
             seen.has_compiled_code = any(kind.__name__ == _COMPILED for kind in set(map(type, dates)))
+            seen.older_nodes = sum(date < step.nodes.starts[-1] for date in dates.values())
             seen.start = trace.mark()
             trace.graphs.append(seen)
 
@@ -125,7 +156,7 @@ class Profiler:
             seen.set_data_apart()
         if trace:
             trace.backwards += 1
-            if seen and trace.graphs[-1:] == [seen] and trace.backwards <= MOST_GRAPHS:
+            if seen and trace.graphs[-1:] == [seen] and trace.backwards <= trace.most_graphs:
                 parameters = modules.owners(self._models.own_modules()).values()
                 trace.gradients |= modules.gradient_bytes(parameters)
                 if trace.recorder:
@@ -139,7 +170,7 @@ class Profiler:
         trace.settle()
         models, times = self._models, step.times
         largest = max(trace.graphs, key=lambda each: sum(one.bytes for one in each.saved), default=None)
-        named = models.own_modules()
+        named, self.data_bytes = models.own_modules(), self._data_sets(trace)
         optimizers = self._memory.optimizers()
         profile = Profile(
             step.number,
@@ -164,8 +195,9 @@ class Profiler:
             profile = replace(profile, advice=(*profile.advice, *advice.waiting_for_data(totals)))
         trace.calls.listed.clear()
         self.latest, self._last_calls = profile, (trace.calls, _nodes_of(step))
+        self._last_step, self._last_seconds = step.number, sum(filter(None, totals)) / step.number
         if trace.wants_peaks and (profile.peak_bytes or -1) >= self._highest:
-            # A first step also makes the optimizer's state, and is unlike the others.
+            # A first step is unlike the others, and stands only until one of those has been measured.
             self.with_peaks, self._highest = profile, (profile.peak_bytes or 0) * (step.number > 1)
         timed = not trace.has_gaps and all(each.start.event and each.end.event for each in trace.stretches)
         self.untimed, self._is_shared = trace.stretches if timed else (), times.is_shared
@@ -206,6 +238,14 @@ class Profiler:
         waiting = [] if self._is_shared else advice.waiting_for_data(by_phase)
         self.latest = replace(profile, phases=phases, advice=(*profile.advice, *waiting))
         self.with_peaks = self.latest if self.with_peaks is profile else self.with_peaks
+
+    def _data_sets(self, trace: Trace) -> Counter[str]:
+        references = (*trace.calls.sliced, *(each.slice_of for seen in trace.graphs for each in seen.data))
+        storages = {each._cdata: each for reference in references if reference and (each := reference()) is not None}
+        sizes = Counter[str]()
+        for key in storages.keys() - storage_keys(self._models.buffers().values()) if storages else ():
+            sizes[str(storages[key].device)] += storages[key].nbytes()
+        return sizes
 
     def _read(self, step: Step, walk: Walk) -> tuple[Graph, dict[Node, int]]:
         leaves = set(walk.accumulators)

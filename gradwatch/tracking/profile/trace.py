@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,10 @@ from gradwatch.tracking.profile.modules import Charges, Graph
 
 _MOST_STRETCHES = 4096
 # Later backwards of a step are taken to be like these.
-MOST_GRAPHS = 4
+MOST_GRAPHS, MOST_GRAPHS_ON_REQUEST = 4, 64
+# A recording waits for the next event this long, before a step and within one, and for as long as so many steps take.
+_PATIENCE_SECONDS = 1.0, 120.0
+_PATIENCE_STEPS = 4
 
 
 @dataclass
@@ -66,6 +70,10 @@ class Trace:
         # Peaks were asked for; and why there is no recorder, if so.
         self.wants_peaks = False
         self.refusal: str | None = None
+        self.usual_seconds = 0.0
+        # Forwards in eval mode and with no graph that came before any other, and whether the trace began after such.
+        self.validations = 0
+        self.follows_validation = False
         self.recorder: Recorder | None = None
         # The addresses of the model's tensors, and of the gradients among them, as the step began.
         self.model_addresses: set[int] = set()
@@ -79,6 +87,10 @@ class Trace:
         self._earlier: dict[int, int] = {}
         self._passing: dict[int, int] = {}
         self._releases: dict[int, int] = {}
+
+    @property
+    def most_graphs(self) -> int:
+        return MOST_GRAPHS_ON_REQUEST if self.wants_peaks else MOST_GRAPHS
 
     def record(self, groups: breakdown.Groups) -> None:
         """From now on, every allocation. `groups` are the model's tensors."""
@@ -96,6 +108,14 @@ class Trace:
         self.model_addresses = self.addresses(own)
         self.old_gradients = self.addresses(each for each in groups["gradients"] if read_base(each) is None)
 
+    def unused_forwards(self) -> set[int]:
+        """The modules that made nodes in this step, none of which its backwards reached."""
+        is_whole = self.graphs and self.backwards == len(self.graphs)
+        makers = self.calls.makers() if is_whole else set()
+        unused = makers.difference(*(graph.nodes for graph in self.graphs))
+        # A few layers are often run for nothing, such as a pooler.
+        return unused if 4 * len(unused) > len(makers) else set()
+
     def mark(self) -> int:
         return self.recorder.mark() if self.recorder else 0
 
@@ -112,12 +132,15 @@ class Trace:
         self.settle()
         times = self._times
         self._in_backward, self._start = times.phase == BACKWARD, self._edge()
-        if times.phase == FORWARD and torch.is_grad_enabled() and self.backwards < MOST_GRAPHS:
+        if times.phase == FORWARD and torch.is_grad_enabled() and self.backwards < self.most_graphs:
             layers.observe(self, *self._observers)
         else:
             layers.release(self)
         if self.recorder and (self.calls.is_full or len(self.stretches) >= _MOST_STRETCHES):
             self.recorder.stop("the step was too long")
+        elif self.recorder:
+            patience = _PATIENCE_SECONDS[bool(self.stretches)] + _PATIENCE_STEPS * self.usual_seconds
+            self.recorder.deadline = time.monotonic() + patience
 
     def settle(self) -> None:
         if self._start and self._end:
@@ -127,6 +150,7 @@ class Trace:
 
     def stop(self) -> None:
         layers.release(self)
+        self.calls.break_off()
         if self.recorder:
             self.recorder.stop()
 

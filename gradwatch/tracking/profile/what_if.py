@@ -6,6 +6,7 @@ What the ledger cannot tell is replayed both ways, so each answer is a range.
 from __future__ import annotations
 
 import heapq
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,19 +50,24 @@ class WhatIf:
         ]
         self.peak = self._peak([])
         self._of_batch, self._doubtful, self._scratch = self._sort_by_batch()
+        sizes = {_rounded(block.size) for _, each, block in self._saved if is_batch_by_batch(each, trace)}
+        self._squares = [block for block in (*self._of_batch, *self._doubtful) if _rounded(block.size) in sizes]
 
     def scaled_batch(self, factor: float) -> Range:
         sure = [(block.born, block.died, round(block.size * (factor - 1))) for block in self._of_batch]
         doubtful = [(block.born, block.died, round(block.size * (factor - 1))) for block in self._doubtful]
         # A kernel's scratch space is in part the weights, laid out anew.
         scratch = [(block.born, block.died, round(block.size * (1 - factor) / 2)) for block in self._scratch]
-        return self._between(sure + scratch, sure + doubtful)
+        squared = [(each.born, each.died, round(each.size * (factor**2 - factor))) for each in self._squares]
+        return self._between(sure + scratch, sure + doubtful + squared)
 
     def largest_factor(self, limit: int) -> float | None:
         """By which the batch could grow before some moment of the step passes the limit."""
-        doubled = self._ledger.changed((each.born, each.died, each.size) for each in (*self._of_batch, *self._doubtful))
-        pairs = list(compress(zip(self._ledger.levels, doubled, strict=True), self._counts))
-        return min((1 + (limit - now) / (then - now) for now, then in pairs if then > now), default=None)
+        ledger, groups = self._ledger, ((*self._of_batch, *self._doubtful), self._squares)
+        doubled = (ledger.changed((each.born, each.died, each.size) for each in group) for group in groups)
+        moments = compress(zip(ledger.levels, *doubled, strict=True), self._counts)
+        growing = ((now, both - squares, squares - now) for now, both, squares in moments if both > now)
+        return min((_factor_to_fill(limit - now, *parts) for now, *parts in growing), default=None)
 
     def mixed_precision(self) -> int:
         """A cautious guess: most of what the batch makes is halved, and each matrix gets a copy of half its size."""
@@ -189,6 +195,18 @@ class WhatIf:
 
     def _between(self, one: list[Change], other: list[Change]) -> Range:
         return Range(*sorted((self._peak(one), self._peak(other))))
+
+
+def is_batch_by_batch(saved: Saved, trace: Trace) -> bool:
+    """As in a contrastive loss, which may take a few views of each sample."""
+    batch = trace.calls.batch_size or 0
+    return not saved.is_cast and batch > 1 and saved.square in range(batch, 4 * batch + 1, batch)
+
+
+def _factor_to_fill(room: int, linear: int, squared: int) -> float:
+    """Solves `linear * (x - 1) + squared * (x * x - 1) == room`."""
+    total = max(room + linear + squared, 0)
+    return 2 * total / (linear + math.sqrt(linear**2 + 4 * squared * total) or 1)
 
 
 def _rounded(size: int) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch import nn
 
 from benchmarks import profile_accuracy as bench
 from gradwatch.probes import graph
@@ -76,3 +77,27 @@ def test_the_largest_batch_fits_and_leaves_little_room(monkeypatch):
     monkeypatch.setattr("gradwatch.tracking.memory.Memory.limit", lambda *_: (room, 0))
     largest = bench.profile_of(job).largest_batch
     assert 0.8 * room < bench.allocator_peak(dataclasses.replace(job, batch=largest)) <= room
+
+
+def rows_of(build, loss, batch=256):
+    return bench.Job(build, lambda model, rows: loss(model(torch.randn(rows, 32))), batch)
+
+
+def test_a_batch_by_batch_matrix_is_taken_to_grow_with_the_square(monkeypatch):
+    needs_saved_tensors()
+    job, room = rows_of(lambda: nn.Linear(32, 32), lambda z: (z @ z.T).log_softmax(1).trace()), 40 * 2**20
+    monkeypatch.setattr("gradwatch.tracking.memory.Memory.limit", lambda *_: (room, 0))
+    largest = bench.profile_of(job).largest_batch
+    assert 0.6 * room < bench.allocator_peak(dataclasses.replace(job, batch=largest)) <= room
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_block_that_writes_to_its_input_is_not_to_be_checkpointed(in_place):
+    needs_saved_tensors()
+
+    def build():
+        parts = ([nn.ReLU(in_place), nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)] for _ in range(4))
+        return nn.Sequential(nn.Linear(32, 32), *(nn.Sequential(*each) for each in parts))
+
+    advice = bench.profile_of(rows_of(build, torch.sum, 1000)).advice
+    assert any(each.modules == ("1", "2", "3", "4") for each in advice) != in_place

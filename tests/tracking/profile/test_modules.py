@@ -164,3 +164,26 @@ def test_ten_thousand_modules_give_a_bounded_profile_log_and_scrape(alike, tmp_p
     assert (total.parameter_bytes, total.saved_bytes) == (10_000 * 42 * 4, 10_001 * ROWS * 6 * 4)
     assert len(watch.profile.modules) <= (3 if alike else MOST_MODULES) and len(str(watch.profile).splitlines()) < 40
     assert len(saved_logs()) < 300_000 and "profile" in {json.loads(line)["type"] for line in saved_logs().splitlines()}
+
+
+def test_a_generator_is_charged_in_the_step_that_has_its_backward():
+    generator, judge = blocks(2), mlp()
+    opts = [torch.optim.SGD(each.parameters()) for each in (generator, judge)]
+    watch = gradwatch.attach([generator, judge], opts)
+    for _ in range(2):
+        fake = generator(torch.randn(ROWS, 6))
+        judge(fake.detach()).sum().backward()
+        opts[1].step()
+        assert "`generator.0.up`" in watch.profile.notes[0] and "is not shown" in watch.profile.notes[0]
+        judge(fake).sum().backward()
+        opts[0].step()
+        assert figures(watch.profile)["generator.1.act"] == ROWS * 6 * 4 and "(outside)" not in figures(watch.profile)
+
+
+def test_on_request_a_late_micro_batch_is_seen_too(watched):
+    model, opt, watch = watched
+    watch.profile_next_step()
+    for rows in (8, 8, 8, 8, 8, 800):
+        loss_of(model, rows).backward()
+    opt.step()
+    assert figures(watch.profile)["act"] == 800 * 12 * 4

@@ -13,6 +13,7 @@ import gradwatch
 from gradwatch.probes import hooks
 from tests.kit import MIB, loss_of, mlp, replace_units, step, train
 from tests.memory_kit import run_script
+from tests.support import wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -150,9 +151,76 @@ def test_it_gives_way_to_a_profiler_that_starts_later_and_then_tries_again(watch
     with torch.profiler.profile() as profiler:
         loss_of(model).backward()
     opt.step()
-    assert operators(profiler) == 1 and "started during the step" in watch.profile.notes[-1]
+    assert operators(profiler) == 1 and "profiler is in use" in watch.profile.notes[-1]
+    watch.profile_next_step()
+    loss = loss_of(model)
+    with torch.profiler.profile():
+        loss.backward()
+    opt.step()
+    assert "started during the step" in watch.profile.notes[-1]
     step(model, opt)
     assert watch.profile.peak_bytes
+
+
+def test_a_profiler_on_another_thread_or_in_a_backward_does_not_crash_the_process():
+    source = """
+        import threading, torch, gradwatch
+        from tests.kit import loss_of, mlp, step
+
+        def theirs():
+            with torch.profiler.profile() as profiler:
+                torch.ones(2).tanh()
+                started.set()
+                done.wait()
+            print(sum(each.name == "aten::tanh" for each in profiler.events()))
+
+        model = mlp()
+        opt = torch.optim.Adam(model.parameters())
+        watch = gradwatch.attach(model, opt)
+        for ends_first in (True, False):
+            step(model, opt)
+            watch.profile_next_step()
+            loss, other = loss_of(model), threading.Thread(target=theirs)
+            started, done = threading.Event(), threading.Event()
+            other.start(), started.wait()
+            ends_first and (done.set(), other.join())
+            loss.backward(), opt.step()
+            done.set(), other.join()
+        step(model, opt)
+        watch.profile_next_step()
+        loss = loss_of(model)
+        loss.register_hook(lambda _: torch.autograd.profiler.profile().__enter__() and None)
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            print("inside a backward" in str(error))
+        watch.detach()
+        print(torch.autograd._profiler_enabled())
+    """
+    done = run_script(source)
+    assert (done.returncode, done.stdout.split()) == (0, ["1", "1", "True", "False"]), done.stderr
+
+
+def test_a_request_that_no_step_follows_stops_recording_by_itself(watched):
+    model, opt, watch = watched
+    step(model, opt)
+    watch.profile_next_step()
+    assert torch.autograd._profiler_enabled()
+    wait_for(lambda: not torch.autograd._profiler_enabled())
+    step(model, opt)
+    assert watch.profile.peak_bytes and watch.profile.phases[0].peak_bytes is None
+
+
+def test_validation_that_comes_first_is_left_out(watched):
+    model, opt, watch = watched
+    step(model, opt)
+    watch.profile_next_step()
+    with torch.no_grad():
+        for _ in range(3):
+            loss_of(model.eval(), rows=MIB)
+    assert not torch.autograd._profiler_enabled()
+    step(model.train(), opt)
+    assert watch.profile.peak_bytes < MIB and "validation ran before" in watch.profile.notes[0]
 
 
 @pytest.mark.parametrize("more", [{}, {"acc_events": True}] if torch.__version__ >= "2.5" else [{}])
@@ -213,7 +281,7 @@ def test_a_forked_worker_does_not_inherit_the_profiler(watched):
     for is_enabled in DataLoader(AsksTheProfiler(), num_workers=1, multiprocessing_context="fork"):
         assert not is_enabled
         step(model, opt)
-    assert watch.profile.peak_bytes
+        assert watch.profile.peak_bytes
 
 
 def test_a_step_that_never_ends_is_not_recorded_for_ever(watched):

@@ -105,6 +105,15 @@ def test_an_update_by_hand_is_not_called_waiting_for_data(sleep):
     assert sum(each.gradient_bytes for each in watch.profile.modules) == 110 * 4
 
 
+def test_nor_is_a_teachers_forward(sleep, watched):
+    model, opt, watch = watched
+    teacher = mlp().requires_grad_(False)
+    teacher.act.register_forward_hook(sleep)
+    for _ in range(4):
+        plain(model, opt, lambda place: place == "data" and loss_of(teacher))
+    assert watch.profile.advice == () and "not under this watch" in watch.profile.notes[-1]
+
+
 def test_nor_is_another_watchs_model(sleep):
     first, second = mlp(), mlp()
     second.act.register_forward_hook(sleep)
@@ -113,4 +122,4 @@ def test_nor_is_another_watchs_model(sleep):
     for _ in range(4):
         for model, opt in zip((first, second), opts, strict=True):
             plain(model, opt, lambda place: None)
-    assert watch.profile.advice == () and "another watch" in watch.profile.notes[-1]
+    assert watch.profile.advice == () and "not under this watch" in watch.profile.notes[-1]

@@ -1,0 +1,183 @@
+"""Messages, through the real Apprise, to a webhook on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.request import urlopen
+
+import pytest
+import torch
+
+import gradwatch
+from gradwatch.config import Settings, read_settings
+from gradwatch.guard import Guard
+from gradwatch.records import Crash
+from gradwatch.sinks import notifier
+from tests.kit import mlp, step, train
+from tests.launch.launch import python, write
+from tests.sinks.parts import Watched, finding
+from tests.support import wait_for
+
+SECRET = "s3cr3tT0ken"
+
+
+class Webhook(ThreadingHTTPServer):
+    def __init__(self):
+        self.messages, self.statuses, self.answers = [], [], threading.Event()
+        self.answers.set()
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/hook/{SECRET}"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.answers.wait()
+        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def webhook(monkeypatch, tmp_path):
+    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 60)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    notifier._sent_at.clear()
+    with Webhook() as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield server
+        server.answers.set()
+        server.shutdown()
+
+
+def sink(webhook, **fields):
+    notifier._problems[webhook.url,] = ""
+    return notifier.Notifier(Watched(**fields), Settings(notify=(webhook.url,)), Guard())
+
+
+RANKS = """
+    import time, torch, torch.distributed as dist
+    from tests.kit import mlp, step
+
+    dist.init_process_group("gloo")
+    model, kept, own = mlp(), [], []
+    opt = torch.optim.Adam(model.parameters())
+    for _ in range(100):
+        kept.append(step(model, opt))
+    if dist.get_rank() == 1:
+        model.head.weight = torch.nn.Parameter(model.head.weight.detach().clone())
+    for _ in range(10):
+        step(model, opt)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        raise ValueError("the data ran dry")
+    dist.barrier()
+"""
+
+
+def test_two_ranks_send_one_message_for_a_leak_one_for_a_crash_and_what_only_one_sees(webhook):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    done = python(*torchrun, "-m", "gradwatch", "run", write("train.py", RANKS), GRADWATCH_NOTIFY=webhook.url)
+    wait_for(lambda: "ran dry" in str(webhook.messages) and not couriers())
+    text = "\n".join(each["message"] for each in webhook.messages)
+    assert [text.count(each) for each in ("[graph_leak]", "[stale_parameter]", "the run failed")] == [1, 1, 1], text
+    assert all(part in text for part in ("kept.append(step(model, opt))", "help:", "train.py:16", "rank 1 of 2"))
+    logs = "".join(path.read_text() for path in Path().rglob("*.jsonl"))
+    assert done.returncode and "ran dry" in logs and SECRET not in done.stdout + done.stderr + logs + text
+
+
+def couriers():
+    import psutil
+
+    found = psutil.process_iter(["cmdline", "cwd"])
+    return [
+        each
+        for each in found
+        if notifier._COURIER in (each.info["cmdline"] or ()) and each.info["cwd"] == str(Path.cwd())
+    ]
+
+
+def test_steps_go_on_and_the_watch_ends_while_the_webhook_hangs(webhook, monkeypatch):
+    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 0.1)
+    webhook.answers.clear()
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    with gradwatch.attach(model, opt, notify=webhook.url) as watch:
+        kept = [step(model, opt) for _ in range(60)]
+        wait_for(lambda: webhook.messages)
+        train(model, opt, 20)
+    assert watch.latest.step == len(kept) + 20 and couriers()
+
+
+def test_a_flood_is_held_back_and_none_of_it_is_lost(webhook):
+    sender = sink(webhook)
+    for number in range(notifier.BURST):
+        sender.emit(finding(subject=f"early{number}"))
+        wait_for(lambda number=number: len(webhook.messages) > number)
+    for number in [*range(30), 0]:
+        sender.emit(finding(subject=f"late{number}."))
+    sender.emit(finding(severity="info", subject="minor"))
+    sender.emit(finding(subject="gone", resolved_step=3))
+    sender.close()
+    assert len(webhook.messages) == notifier.BURST + 1 and webhook.messages[-1]["title"].endswith("and 29 more")
+    assert "late29." in webhook.messages[-1]["message"]
+
+
+def test_a_name_cannot_mention_anyone(webhook):
+    sender = sink(webhook, run="<!channel>", model="@everyone")
+    sender.emit(finding(subject="<@U1> <https://example.test|click> a @ b"))
+    sender.close()
+    text = json.dumps(webhook.messages, ensure_ascii=False)
+    assert not any(each in text for each in ("<!", "<@", "@every", "<http")) and "a @ b" in text
+
+
+def test_a_refused_message_is_tried_again_and_then_reported_without_its_url(webhook, caplog):
+    webhook.statuses = [500] * 3
+    sender = sink(webhook)
+    sender.emit(finding())
+    sender.close()
+    assert len(webhook.messages) == 3 and "URL 1 (JSON) did not take it" in caplog.text and SECRET not in caplog.text
+
+
+@pytest.mark.parametrize("was_told", [True, False])
+def test_a_rank_that_lost_its_peer_speaks_only_if_no_other_has(webhook, was_told):
+    for crash in [Crash("ValueError", "why")] * was_told + [Crash("RuntimeError", "reset by peer", is_echo=True)]:
+        sink(webhook, state="failed", error=crash).close()
+    assert [each["title"].split()[-1] for each in webhook.messages] == ["ValueError" if was_told else "RuntimeError"]
+
+
+def test_an_error_that_holds_the_url_is_shown_without_it(webhook, watched):
+    model, opt, other = watched
+    gradwatch.attach(kept := mlp(), run="other")
+    with pytest.raises(OSError), gradwatch.attach(model, opt, notify=[webhook.url], log_dir="logs") as watch:
+        raise OSError(f"cannot reach {webhook.url}")
+    page = urlopen(watch.url).read().decode()
+    everything = (
+        page + str(webhook.messages) + next(Path("logs").glob("*.jsonl")).read_text() + repr(watch._agent.settings)
+    )
+    assert everything.count("cannot reach ...") >= 3 and SECRET not in everything and kept and other
+
+
+@pytest.mark.parametrize("bad", [f"nosuch://{SECRET}", SECRET, [SECRET.encode()]])
+def test_a_bad_keyword_raises_and_does_not_repeat_itself(bad):
+    with pytest.raises((ValueError, TypeError), match="notify") as raised:
+        gradwatch.attach(mlp(), notify=bad)
+    assert SECRET not in str(raised.value)
+
+
+def test_a_bad_variable_warns(monkeypatch, caplog):
+    monkeypatch.setenv("GRADWATCH_NOTIFY", f"nosuch://{SECRET}2")
+    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 60)
+    gradwatch.attach(mlp()).detach()
+    assert "URL 1 is not one that Apprise knows" in caplog.text and SECRET not in caplog.text
+
+
+def test_urls_are_told_apart_as_people_type_them(monkeypatch):
+    monkeypatch.setenv(
+        "GRADWATCH_NOTIFY", ' "mailto://me:pw@example.test?to=a@b.test,c@d.test, json://hook\nslack://t/," '
+    )
+    assert read_settings().notify == ("mailto://me:pw@example.test?to=a@b.test,c@d.test", "json://hook", "slack://t/")
