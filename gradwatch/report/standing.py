@@ -62,7 +62,11 @@ def standing_of(recordings: Sequence[Recording], now: float) -> Standing:
             return Standing("findings", f"still running, {progress}" if running else progress)
         case "unwatched":
             return Standing("not watched", "no optimizer step has been seen" + " yet" * bool(running))
-    return Standing("running", progress) if running else Standing("finished clean", f"{steps}, with no warning")
+    return (
+        Standing("running", f"{progress}, with no warning")
+        if running
+        else Standing("finished clean", f"{steps}, with no warning")
+    )
 
 
 def _ranks(recordings: Sequence[Recording]) -> set[int]:
