@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
+import zlib
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -27,3 +29,9 @@ def cell_of(file: str) -> str | None:
     """`Cell In[3]`, as in IPython's tracebacks, for the made-up file that a cell was compiled from."""
     numbers = getattr(getattr(shell(), "compile", None), "_filename_map", {})
     return f"Cell In[{numbers[file]}]" if file in numbers else None
+
+
+def run_name() -> str | None:
+    """It goes before a scheduler's job id, which all the notebooks of one server share."""
+    notebook = name()
+    return notebook and f"{notebook}-{zlib.crc32(f'{socket.gethostname()} {os.getpid()}'.encode()) % 2**24:06x}"

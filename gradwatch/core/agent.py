@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing
-import multiprocessing.util
 import os
-import socket
-import sys
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,9 +15,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch import exits, messages, notebooks
-from gradwatch.background import join_threads, start_thread
+from gradwatch.background import start_thread
 from gradwatch.config import Settings
-from gradwatch.core.crashes import describe
+from gradwatch.core import crashes, last_word, process
+from gradwatch.core.cells import Cells, broke_training
 from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
 from gradwatch.core.identity import identify, local_rank
@@ -58,7 +54,6 @@ from gradwatch.wording import printable
 on_start: list[Callable[[Agent], None]] = []
 _agents: list[Agent] = []
 _without_overrides = torch._C.DisableTorchFunction
-_CLOSER = "gradwatch-close"
 _MOST_NAMED = 32
 
 
@@ -74,22 +69,18 @@ def repair(watches: Sequence[Agent], kept: Mapping[str, Mapping[int, Any]] | Non
         return resync([stack.enter_context(each.under_repair()) for each in watches], kept, copies)
 
 
-def wait_for_closing() -> None:
-    """For watches that ended inside the training loop. Each of their waits is bounded."""
-    join_threads(_CLOSER)
-
-
 class Agent:
     def __init__(self, settings: Settings, name: str) -> None:
         taken = {other.identity.model for other in _agents}
         name = next(each for n in range(1, len(taken) + 2) if (each := f"{name}-{n}" if n > 1 else name) not in taken)
         self.settings = settings
-        self.identity: Identity = identify(settings.run or _notebook_run(), name)
+        self.identity: Identity = identify(settings.run or notebooks.run_name(), name)
         self.history = History()
-        # For a notebook: what shows a finding in place of the console, whether its kernel rests between cells, and
-        # whether the watch waits for the next model when the last has gone.
+        # For the notebook extension: what shows a finding in place of the console; what follows a cell that has run
+        # the models, with its value; and whether the watch waits for the next model when the last has gone.
         self.show: Callable[[Agent, Finding], None] | None = None
-        self.is_paused = self.outlives_models = False
+        self.after_cell: Callable[[Agent, object], None] | None = None
+        self.outlives_models = False
         # Called in the training loop, after a finding has changed or a step's peaks have been measured.
         self.on_news: Callable[[Agent], None] | None = None
         self.findings = Findings(settings, lambda: self.path.steps + 1)
@@ -100,17 +91,21 @@ class Agent:
         # With the steps that had been taken by then.
         self._crash: tuple[Crash | None, int] = None, 0
         self._log: RunLog | None = None
-        self._earlier_error = id(getattr(sys, "last_value", None))
+        self._cells: Cells | None = None
+        crashes.keep_secret(settings.notify)
+        self._earlier_error = process.last_error_id()
         guard = self.run.guard
         endpoint = guard.run("server", Endpoint, self, settings, guard, local_rank())
         self.url = endpoint.url if endpoint else None
         gateway = guard.run("Pushgateway", Pushgateway, self, settings, guard) if settings.pushgateway else None
         self._log = guard.run("RunLog", RunLog, self, settings, guard)
-        self._notifier = guard.run("Notifier", Notifier, self, settings, guard) if settings.notify else None
+        self._notifier = guard.run("Notifier", Notifier, self, settings) if settings.notify else None
         # The endpoint closes last, since it may wait for one more scrape.
         sinks = gateway, self._log, self._notifier, endpoint
         self._sinks: list[Sink] = [sink for sink in sinks if sink]
-        _register(self)
+        self._cells = guard.run("cells", Cells, shell, self._cell_ended) if (shell := notebooks.shell()) else None
+        _agents.append(self)
+        process.look_after(_agents)
         hooks.add(self.path)
         for callback in list(on_start):
             callback(self)
@@ -162,7 +157,7 @@ class Agent:
     @property
     def verdict(self) -> Verdict:
         # A notebook keeps running after a cell's error, and keeps the error here.
-        broke = self.path.last_failure == (id(getattr(sys, "last_value", None)), self.path.steps + 1)
+        broke = self.path.last_failure == (process.last_error_id(), self.path.steps + 1)
         return "failed" if broke else verdict_of([self.status()])
 
     def profile_next(self, steps: int) -> None:
@@ -203,27 +198,28 @@ class Agent:
                     self.path.checks.close(step, error)
                 self._announce(may_raise=False)
             finally:
-                failed = error and not (isinstance(error, SystemExit) and not error.code)
-                crash = self.run.guard.run("crash", describe, error, self.settings.notify) if error and failed else None
-                self._crash, self._state = (crash, self.path.steps), "failed" if failed else "finished"
-                if wait or not start_thread(self._release, _CLOSER):
+                failure = process.as_failure(error)
+                crash = self.run.guard.run("crash", self._last_crash, failure)
+                self._crash, self._state = (crash, self.path.steps), "failed" if failure or crash else "finished"
+                if wait or not start_thread(self._release, process.CLOSER):
                     self._release()
         elif wait:
-            wait_for_closing()
+            process.wait_for_closing()
 
     def survive(self, error: BaseException) -> None:
-        """An error has ended a notebook's cell, and not its kernel."""
+        """An error has ended a cell or a thread, and not the process. It stands until the next step."""
         guarded = self.run.guard.run
-        if self._state == "running" and (crash := guarded("crash", describe, error, self.settings.notify)):
+        if self._state == "running" and (crash := guarded("crash", crashes.describe, error)):
             self._crash = crash, self.path.steps
             if self._notifier:
                 guarded("Notifier", self._notifier.failed, crash)
 
     def close_at_exit(self) -> None:
-        # Python leaves an uncaught exception here; a prompt or a notebook also leaves those that the user survived.
-        error = getattr(sys, "last_value", None)
-        fatal = id(error) != self._earlier_error and not hasattr(sys, "ps1")
-        self.close(sys.exc_info()[1] or (error if fatal else exits.failure(self._gate.last_event)))
+        self.close(process.error_at_exit(self._earlier_error, self._gate.last_event))
+
+    def thread_failed(self, error: BaseException) -> None:
+        if (step := self._gate.local.step) and step.backward_position:
+            self.survive(error)
 
     def status(self) -> Status:
         run, history, last_event = self.run, self.history, self._gate.last_event
@@ -252,7 +248,7 @@ class Agent:
             models=self._models(),
             rounds=history.rounds,
             error=self._crash[0] if self._crash[1] == self.path.steps else None,
-            is_paused=self.is_paused,
+            is_paused=bool(self._cells and self._cells.is_resting),
             log_dir=self._log.folder if self._log else None,
         )
 
@@ -265,10 +261,29 @@ class Agent:
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()
 
+    def _last_crash(self, error: BaseException | None) -> Crash | None:
+        if error:
+            return crashes.describe(error)
+        roots = (root for view in self.run.models.views for _, root in view.roots())
+        return self.status().error or crashes.preemption(roots)
+
+    def _cell_ended(self, result: Any, began: float) -> None:
+        if (self.status().last_activity or -1) < began:
+            return
+        error, step = getattr(result, "error_in_exec", None), self._gate.local.step
+        position = step.backward_position if step else None
+        if error and (self.path.last_failure[0] == id(error) or broke_training(error, position and position[0])):
+            self.survive(error)
+        if self.after_cell:
+            self.run.guard.run("notebook", self.after_cell, self, getattr(result, "result", None))
+
     def _models(self) -> tuple[Trained, ...]:
         """Those that were last alive, since a watch ends when they have gone."""
         views = self.run.models.views or self.run.models.last_views
-        return tuple(Trained(printable(view.title), printable(view.kind), view.updates) for view in views[:_MOST_NAMED])
+        return tuple(
+            Trained(printable(view.member or view.title), printable(view.kind), view.updates)
+            for view in views[:_MOST_NAMED]
+        )
 
     def _stop_events(self) -> bool:
         """False if another thread has just done so."""
@@ -277,11 +292,15 @@ class Agent:
             if was_running:
                 _agents.remove(self)
                 self.run.profiler.close(step, then=partial(hooks.remove, self.path))
+                if self._cells:
+                    self.run.guard.run("cells", self._cells.close)
                 if not _agents:
                     exits.stop_listening()
         return was_running
 
     def _report(self, scope: str, wrong: Mapping[str, Finding]) -> None:
+        if self.settings.notify:
+            wrong = {k: replace(v, source=v.source and crashes.without_secrets(v.source)) for k, v in wrong.items()}
         self.findings.report(scope, wrong)
         self._gate.has_news |= bool(self.findings.news)
 
@@ -320,33 +339,8 @@ class Agent:
         self.run.guard.run("closing memory", self.run.memory.close)
         for sink in self._sinks:
             self.run.guard.run(f"closing {type(sink).__name__}", sink.close)
+        last_word.remember(self.status(), self.settings, self._log.path if self._log else None)
         messages.flush()
-
-
-def _notebook_run() -> str | None:
-    """A notebook's name goes before a scheduler's job id, which all the notebooks of one server share."""
-    name = notebooks.name()
-    return name and f"{name}-{zlib.crc32(f'{socket.gethostname()} {os.getpid()}'.encode()) % 2**24:06x}"
-
-
-_exit_handler_pid = 0
-
-
-def _register(agent: Agent) -> None:
-    global _exit_handler_pid
-    _agents.append(agent)
-    exits.listen()
-    if _exit_handler_pid != os.getpid():
-        _exit_handler_pid = os.getpid()
-        atexit.register(_close_all)
-        if multiprocessing.parent_process():  # such a child ends without running atexit handlers
-            multiprocessing.util.Finalize(None, _close_all, exitpriority=1)
-
-
-def _close_all() -> None:
-    for agent in agents():
-        agent.close_at_exit()
-    wait_for_closing()
 
 
 if hasattr(os, "register_at_fork"):

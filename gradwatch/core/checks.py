@@ -87,6 +87,7 @@ class Checks:
             return
         if step.sampled or not by_hand.is_stepping:
             by_hand.views = models.own_views()
+        by_hand.updating = [view for view in by_hand.views if view.has_run_since_update()]
         trains = step.was_training
         if trains is None and not (by_hand.is_stepping or inputs is not None):
             declared = models.loose is not None and (models.loose.declared or self._run.optimizers.any_owned)

@@ -5,15 +5,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradwatch.config import Settings
-from gradwatch.core.agent import Agent, agents, wait_for_closing
+from gradwatch.core.agent import Agent, agents
+from gradwatch.core.process import wait_for_closing
 from gradwatch.probes import hooks
 from gradwatch.probes.models import model_name, named_modules, unwrap_compiled
 from gradwatch.probes.tensors import is_tensor
-from gradwatch.sinks import notifier
+from gradwatch.sinks import outbox
 
 
 def start(model: object, opt: object, settings: Settings) -> Agent:
-    if settings.checks_notify and (problem := notifier.problem_with(settings.notify)):
+    if settings.checks_notify and (problem := outbox.problem_with(settings.notify)):
         raise ValueError(f"notify cannot be used: {problem}")
     tensors = _tensors(model)
     others = [] if isinstance(model, dict) and tensors else [each for each in _listed(model) if not is_tensor(each)]

@@ -264,8 +264,10 @@ class StepPath:
         by_hand.waited, by_hand.training_line = 0, step.backward_position
         step.stepped[tracked] = step.stepped.get(tracked, 0) + 1
         tracked.sequence, tracked.thread, number = self._node_counter(), step.thread, self._clock.step - (not step.open)
-        for view in tracked.views:  # `_count_update`, without the call
-            view.updates, view.updated_at = view.updates + (view.updated_at != number), number
+        for view in tracked.views:
+            # An optimizer over several models updates those that have run. Several may update one in a step.
+            if view.updated_at != number and (len(tracked.views) == 1 or view.has_run_since_update()):
+                view.updates, view.updated_at = view.updates + 1, number
         if step.open:
             self._close(step, tracked.sequence)
             step.trailing = step.backwards > 0
@@ -370,7 +372,7 @@ class StepPath:
 
     def _close_by_hand(self, step: Step) -> None:
         tensors, step.by_hand.training_line = step.by_hand.tensors(), step.backward_position
-        _count_update([view for view in step.by_hand.views if not view.called_at < step.opened_at], step.number)
+        _count_update(step.by_hand.updating, step.number)
         if step.sampled:
             step.canary = self._run.guard.run("canaries", self._canaries.choose, [tensors], step.canary)
         turned = step.canary is not None and self._canaries.has_turned(step.canary, tensors, self._clock.step)
@@ -432,6 +434,5 @@ class StepPath:
 
 
 def _count_update(views: Sequence[ModelView], number: int) -> None:
-    """Several optimizers may update one model in one step."""
     for view in views:
         view.updates, view.updated_at = view.updates + (view.updated_at != number), number

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import time
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from gradwatch import markup
@@ -33,45 +33,35 @@ def unload() -> None:
 class Extension:
     def __init__(self, shell: Any) -> None:
         self._shell, self._pid = shell, os.getpid()
-        self._cell_began = time.time()
         # The findings that the running cell shows, each with the handle by which it is redrawn.
         self._shown: dict[tuple[Identity, int], Any] = {}
-        self._agents: list[Agent] = []
+        self._agents: weakref.WeakSet[Agent] = weakref.WeakSet()
         self._auto = AutoWatch.in_kernel(self._welcome)
         shell.events.register("pre_run_cell", self._before_cell)
-        shell.events.register("post_run_cell", self._after_cell)
 
     def close(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before_cell)
-        self._shell.events.unregister("post_run_cell", self._after_cell)
         for agent in self._agents:
-            agent.show, agent.is_paused = None, False
+            agent.show = agent.after_cell = None
         self._auto.leave()
 
     def _welcome(self, agent: Agent) -> None:
-        agent.show = self._show
-        self._agents.append(agent)
+        # A terminal cannot redraw, and has the console's messages.
+        if hasattr(self._shell, "kernel"):
+            agent.show, agent.after_cell = self._show, self._after_cell
+            self._agents.add(agent)
 
     def _before_cell(self, *_: object) -> None:
-        self._cell_began, self._shown = time.time(), {}
-        self._agents = [agent for agent in self._agents if agent.status().state == "running"]
-        for agent in self._agents:
-            agent.is_paused = False
+        self._shown = {}
 
-    def _after_cell(self, result: Any) -> None:
-        for agent in self._agents:
-            agent.is_paused, status = True, agent.status()
-            if (status.last_activity or 0) < self._cell_began:
-                continue
-            # The stop button is no failure.
-            if isinstance(error := getattr(result, "error_in_exec", None), Exception):
-                agent.survive(error)
-            for finding in status.findings:
-                # One that is still open is shown again, since running a cell clears its output.
-                if (agent.identity, finding.number) in self._shown or finding.resolved_step is None:
-                    self._show(agent, finding)
-            if getattr(getattr(result, "result", None), "_agent", None) is not agent:
-                self._display(*notebook.summary(agent.status(), agent.url, agent.verdict))
+    def _after_cell(self, agent: Agent, value: object) -> None:
+        status = agent.status()
+        for finding in status.findings:
+            # One that is still open is shown again, since running a cell clears its output.
+            if (agent.identity, finding.number) in self._shown or finding.resolved_step is None:
+                self._show(agent, finding)
+        if type(value).__name__ != "Watch":
+            self._display(*notebook.summary(status, agent.url, agent.verdict))
 
     def _show(self, agent: Agent, finding: Finding) -> None:
         if finding.severity == "info" or os.getpid() != self._pid:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 
 from gradwatch import exits
-from gradwatch.config import switched_on
+from gradwatch.config import read_settings, read_variable, switched_on
 from gradwatch.launch.autowatch import AutoWatch
 from gradwatch.launch.step_limit import StepLimit
 from gradwatch.records import Severity, Status, at_least, verdict_of
@@ -42,6 +42,7 @@ def run(
     if limit and auto and conclude:
         limit.on_refusal = lambda: concluding.acquire(blocking=False) and os._exit(conclude(auto.finish(), 0))
     status, error = 0, None
+    failure: BaseException | None = None
     try:
         _execute(command, is_module)
         exits.note(0)
@@ -49,9 +50,10 @@ def run(
         status = _exit_status(request.code)
         last = traceback.extract_tb(request.__traceback__)
         line = next((each for each in reversed(last) if each.filename != exits.__file__), None)
-        exits.note(request.code, line and (line.filename, line.lineno or 0, line.name))
+        exits.note(request.code, request.__context__, line and (line.filename, line.lineno or 0, line.name))
+        failure = request if status else None
     except BaseException as uncaught:
-        status, error = 1, uncaught
+        status, error, failure = 1, uncaught, uncaught
         exits.note(status)
     if error is not None:
         _print_traceback(error)
@@ -67,12 +69,23 @@ def run(
     # A child that the script forked itself comes through here too.
     if conclude and os.getpid() == pid:
         concluding.acquire()
-        status = conclude(auto.finish() if auto else [], status)
+        statuses = auto.finish() if auto else []
+        if auto and failure and not statuses:
+            _tell_of_early_failure(failure)
+        status = conclude(statuses, status)
     if isinstance(error, KeyboardInterrupt):
         # Python then ends by SIGINT, which tells a calling shell to stop too. The traceback is already out.
         sys.excepthook = lambda *_: None
         raise error
     return status
+
+
+def _tell_of_early_failure(error: BaseException) -> None:
+    """Only where someone would hear of it."""
+    if read_variable("GRADWATCH_NOTIFY") or read_variable("GRADWATCH_LOG_DIR"):
+        from gradwatch.core import last_word
+
+        last_word.before_watches(error, read_settings())
 
 
 def _execute(command: Sequence[str], is_module: bool) -> None:

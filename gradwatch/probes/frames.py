@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import linecache
 import os
 import sys
@@ -10,23 +11,26 @@ import sysconfig
 import tokenize
 import traceback
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
-from typing import Literal
-
-import torch
+from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType
+from typing import TYPE_CHECKING, Literal
 
 from gradwatch import notebooks
 from gradwatch.interrupts import pass_on, tolerating
 from gradwatch.probes.variables import variables
 from gradwatch.records import Site
 
+if TYPE_CHECKING:
+    from torch import nn
+
 Origin = Literal["user", "library", "plumbing"]
 Position = tuple[CodeType, int]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMOS = os.path.join(_PACKAGE, "demos", "")
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Not imported: a script may fail before torch is loaded, or in loading it.
+_TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", None) or __file__) + os.sep
 _PYTHON = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep)
+_MOST_MEMBERS = 256
 _GENERATED = ("<frozen", "<eval_with_key", "<dynamo", "<torch")
 
 
@@ -141,12 +145,12 @@ def _shorten(file: str) -> str:
         return file
 
 
-def selves(frames: Iterable[FrameType]) -> Iterator[torch.nn.Module]:
+def selves(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
     """The modules whose methods these frames run."""
     for frame in frames:
         if frame.f_code.co_varnames[:1] == ("self",):
             owner = variables(frame).get("self")
-            if issubclass(type(owner), torch.nn.Module):
+            if issubclass(type(owner), sys.modules["torch"].nn.Module):
                 yield owner  # type: ignore[misc]
 
 
@@ -163,6 +167,26 @@ def variable_of(value: object) -> tuple[str, str] | None:
                 if held is value and name != "self" and name[0] != "_":
                     return frame.f_code.co_name, name
     return None
+
+
+def member_name(value: object) -> str | None:
+    """The attribute or the key under which one of the user's variables holds it."""
+    for frame in stack():
+        for held in variables(frame).values() if origin(frame.f_code.co_filename) == "user" else ():
+            store = held if type(held) is dict else _attributes(held)
+            for key, each in list(store.items()) if len(store) <= _MOST_MEMBERS else ():
+                if each is value and type(key) is str and key.isidentifier():
+                    return key
+    return None
+
+
+def _attributes(held: object) -> dict[str, object]:
+    """Only through Python's own descriptor, so that none of the user's code runs."""
+    for kind in type.__dict__["__mro__"].__get__(type(held)):
+        descriptor = type.__dict__["__dict__"].__get__(kind).get("__dict__")
+        if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+            return found if type(found := descriptor.__get__(held)) is dict else {}
+    return {}
 
 
 def value_of(function: str, name: str) -> object:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.interrupts import pass_on
-from gradwatch.probes.tensors import is_distributed, is_tensor, read_shape, shape_of
+from gradwatch.probes.tensors import is_distributed, is_tensor, read_grad, read_shape, shape_of
 from gradwatch.records import Shape, ShapeChange
 
 _stores = itemgetter("_parameters", "_buffers", "_modules")
@@ -76,6 +76,8 @@ class ModelView:
         self.prefix = prefix
         # What people call it: by its variable, or else its class.
         self.title = self.kind = model_name(model)
+        # The attribute or the key that holds it, where no variable does.
+        self.member: str | None = None
         self.variable: tuple[str, str] | None = None
         # The steps that have updated it, and the last of them.
         self.updates = self.updated_at = 0
@@ -106,6 +108,12 @@ class ModelView:
 
     def is_alive(self) -> bool:
         return any(self.modules())
+
+    def has_run_since_update(self) -> bool:
+        """Only gradients tell of one that is compiled, or is called by another method than `forward`."""
+        if self.called_at < math.inf:
+            return self.called_at > self.updated_at
+        return any(each.is_leaf and read_grad(each) is not None for each in self.tensors())
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         for name, reference in zip(self._names, self._modules, strict=True):

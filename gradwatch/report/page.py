@@ -24,7 +24,7 @@ _SLOWEST = 64
 
 
 def view(recordings: Sequence[Recording], job: str | None = None, others: Sequence[str] = ()) -> str:
-    """JSON that is safe inside a script element. `job` names the process of a live page; `others` are notes."""
+    """JSON that is safe inside a script element. `job` tells live jobs apart, and is empty for a locked page."""
     live = job is not None
     data: dict[str, Any] = {"live": live, "job": job, "others": others, "run": None, "time": time.time()}
     data |= {"watches": [], "findings": [], "shape_changes": [], "rounds": []}

@@ -51,9 +51,10 @@ def standing_of(recordings: Sequence[Recording], now: float) -> Standing:
         return Standing("killed or unreachable", f"the log stops after {steps}{where(lost)}, with no end")
     # A watch may rest while another in its process trains.
     by_rank = [[each for each in running if each.status.identity.rank == rank] for rank in _ranks(running)]
-    if stalled := [min(own, key=_idle_seconds) for own in by_rank if all(map(_is_idle, own)) and _has_stepped(own)]:
+    if stalled := [min(own, key=_idle_seconds) for own in by_rank if all(map(_is_idle, own)) and _has_begun(own)]:
         idle = span(max(map(_idle_seconds, stalled)))
-        return Standing("stalled", f"no forward, backward or step for {idle}{where(stalled)}")
+        hint = "" if any(each.status.steps for each in stalled) else "; a first step may take that long to compile"
+        return Standing("stalled", f"no forward, backward or step of a watched model for {idle}{where(stalled)}{hint}")
     steps = count(max((status.steps for status in statuses), default=0), "step")
     progress = f"{steps} so far" if running else f"ended after {steps}"
     progress += ", waiting for the next cell" * any(each.status.is_paused for each in running)
@@ -87,8 +88,8 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-def _has_stepped(recordings: Sequence[Recording]) -> bool:
-    return any(each.status.steps for each in recordings)
+def _has_begun(recordings: Sequence[Recording]) -> bool:
+    return any(each.status.last_activity for each in recordings)
 
 
 def _idle_seconds(recording: Recording) -> float:

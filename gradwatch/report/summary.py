@@ -132,7 +132,9 @@ def _with_class(status: Status) -> str:
 def updates(status: Status) -> str:
     """Where the steps are not simply one model's."""
     if len(status.models) < 2:
-        return ""
+        # A notebook's watch goes on from one model to the next.
+        is_successor = status.is_paused and status.models and status.models[0].updates != status.steps
+        return f" ({status.models[0].updates:,} of them this model's)" if is_successor else ""
     each_one = (f"{each.name} {count(each.updates, 'update')}" for each in status.models[:_MODELS_SHOWN])
     return f" ({', '.join(each_one)}{', ...' * (len(status.models) > _MODELS_SHOWN)})"
 

@@ -1,4 +1,4 @@
-"""A program that sends one message through Apprise, or only checks its URLs. `notifier.py` starts it.
+"""A program that sends one message through Apprise, or only checks its URLs. `outbox.py` starts it.
 
 It reads its order from stdin, and prints what went wrong. It never prints a URL, and imports nothing of gradwatch.
 """
@@ -27,6 +27,8 @@ _ECHO_SECONDS = 2
 _SENT_SECONDS, _SENT_SECONDS_UNKNOWN_LAUNCH = 3600, 600
 _MOST_WHOLE = 10
 
+Item = dict[str, Any]
+
 
 def main() -> None:
     order = json.load(sys.stdin)
@@ -34,7 +36,7 @@ def main() -> None:
     timer = threading.Timer(_LONGEST_LIFE_SECONDS, _give_up)
     timer.daemon = True
     timer.start()
-    items = _claim(order) if "items" in order else None
+    items = _claim(order["urls"], order["items"]) if "items" in order else None
     if items == []:
         return
     try:
@@ -46,9 +48,9 @@ def main() -> None:
     def deliver(number: int, url: str) -> str:
         sender = apprise.Apprise()
         # Apprise knows Slack's and Discord's own addresses. Any other on the web is a plain webhook.
-        if not (sender.add(url) or sender.add(re.sub(r"(?i)^http(?=s?://)", "json", url))):
+        if not (sender.add(url) or sender.add(_as_webhook(url))):
             return f"URL {number} is not one that Apprise knows, such as slack://TOKEN or https://HOST/PATH"
-        if items is None or _send(sender, *_compose(order, items)):
+        if items is None or _send(sender, *_compose(items)):
             return ""
         return f"URL {number} ({sender[0].service_name}) did not take it"
 
@@ -73,42 +75,48 @@ def _send(sender: Any, title: str, body: str) -> bool:
     return False
 
 
-def _compose(order: dict[str, Any], items: list[dict[str, Any]]) -> tuple[str, str]:
+def _as_webhook(url: str) -> str:
+    """Apprise takes a query for its own options, but passes on the names that start with a dash."""
+    address, mark, query = re.sub(r"(?i)^http(?=s?://)", "json", url).partition("?")
+    return address + mark + "&".join(f"-{pair}" for pair in query.split("&") if pair)
+
+
+def _compose(items: list[Item]) -> tuple[str, str]:
     items = sorted(items, key=lambda item: (not item["is_crash"], not item["title"].startswith("critical")))
     more = f", and {len(items) - 1} more" if len(items) > 1 else ""
     texts = [item["text"] if index < _MOST_WHOLE else item["title"] for index, item in enumerate(items)]
-    return f"gradwatch, run {order['run']}: {items[0]['title']}{more}", "\n\n".join([*texts, order["footer"]])
+    footers = list(dict.fromkeys(item["footer"] for item in items))[:_MOST_WHOLE]
+    return f"gradwatch, run {items[0]['run']}: {items[0]['title']}{more}", "\n\n".join([*texts, *footers])
 
 
-def _claim(order: dict[str, Any]) -> list[dict[str, Any]]:
-    """The items that no other rank has taken. Where a folder cannot be written, it is better to send them twice."""
-    lifetime = _SENT_SECONDS if order["launch"] else _SENT_SECONDS_UNKNOWN_LAUNCH
-    folders = list(map(Path, order["folders"]))
-    for folder in folders:
+def _claim(urls: list[str], items: list[Item]) -> list[Item]:
+    """Those that no other rank has taken."""
+    for folder in {Path(folder) for item in items for folder in item["folders"]}:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             for old in folder.iterdir():
-                if time.time() > old.stat().st_mtime + int(old.suffix[1:] if old.suffix[1:].isdecimal() else 0):
+                if old.suffix[1:].isdecimal() and time.time() > old.stat().st_mtime + int(old.suffix[1:]):
                     old.unlink()
-
-    def is_first(key: str) -> bool:
-        digest = hashlib.sha256(json.dumps([order["urls"], order["run"], order["launch"], key]).encode()).hexdigest()
-        for folder in folders:
-            try:
-                (folder / f"{digest}.{lifetime}").touch(exist_ok=False)
-            except FileExistsError:
-                return False
-            except OSError:
-                continue
-        return True
-
-    taken = [item for item in order["items"] if not item["is_echo"] and is_first(item["key"])]
-    if any(item["is_crash"] for item in taken):
-        is_first("a crash")
-    if echoes := [item for item in order["items"] if item["is_echo"]]:
+    taken = [item for item in items if not item["is_echo"] and _is_first(urls, item, item["key"])]
+    for crash in (item for item in taken if item["is_crash"]):
+        _is_first(urls, crash, "a crash")
+    if echoes := [item for item in items if item["is_echo"]]:
         time.sleep(_ECHO_SECONDS)
-        taken += echoes[:1] if is_first("a crash") else []
-    return taken
+    return taken + [item for item in echoes if _is_first(urls, item, "a crash")]
+
+
+def _is_first(urls: list[str], item: Item, key: str) -> bool:
+    """Where a folder cannot be written, it is better to send a message twice."""
+    lifetime = _SENT_SECONDS if item["launch"] else _SENT_SECONDS_UNKNOWN_LAUNCH
+    digest = hashlib.sha256(json.dumps([urls, item["run"], item["launch"], key]).encode()).hexdigest()
+    for folder in item["folders"]:
+        try:
+            Path(folder, f"{digest}.{lifetime}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        except OSError:
+            continue
+    return True
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class RunLog:
             self._folder = self._folder.absolute()
         self._pending: deque[Finding] = deque(maxlen=1024)
         self._wake = threading.Event()
+        self._file = _File(source, self._folder)
         self._started = self._closing = False
         self._thread: threading.Thread | None = None
         if settings.log_dir:
@@ -53,6 +54,10 @@ class RunLog:
     @property
     def folder(self) -> str | None:
         return str(self._folder) if self._started else None
+
+    @property
+    def path(self) -> Path | None:
+        return self._file.path
 
     def emit(self, finding: Finding) -> None:
         if self._closing or os.getpid() != self._pid:
@@ -84,20 +89,19 @@ class RunLog:
         self._thread = start_thread(self._write_until_closed, "gradwatch-runlog")
 
     def _write_until_closed(self) -> None:
-        file = _File(self._source, self._folder)
         pause, last = FLUSH_SECONDS, False
         while not last:
             if not self._closing:
                 self._wake.wait(pause)
             self._wake.clear()
             last = self._closing
-            written = self._guard.run("run log", self._flush, file, last)
+            written = self._guard.run("run log", self._flush, last)
             pause = FLUSH_SECONDS if written else RETRY_SECONDS
 
-    def _flush(self, file: _File, last: bool) -> bool:
+    def _flush(self, last: bool) -> bool:
         findings = [self._pending.popleft() for _ in range(len(self._pending))]
         try:
-            file.update(findings, last)
+            self._file.update(findings, last)
         except OSError as error:
             self._guard.say_once(
                 "run log failed",
@@ -114,7 +118,7 @@ class _File:
     def __init__(self, source: Source, folder: Path) -> None:
         self._source = source
         self._folder = folder
-        self._path: Path | None = None
+        self.path: Path | None = None
         # None while the file cannot be appended to: it is new, or a write failed half way.
         self._room: int | None = None
         self._steps: set[int] = set()
@@ -126,18 +130,18 @@ class _File:
     def update(self, findings: list[Finding], last: bool) -> None:
         status = self._source.status()
         room, self._room = self._room, None
-        if self._path is None:
+        if self.path is None:
             # The findings go first and alone: the process may be about to die.
-            self._path = self._folder / _file_name(status.identity)
-            self._replace(self._path, self._opening(status, findings))
-            _append(self._path, self._history(status, True))
-        elif room is None or room <= 0 or not self._path.exists():
-            self._replace(self._path, self._opening(status, findings) + self._history(status, True, afresh=True))
+            self.path = self._folder / _file_name(status.identity)
+            self._replace(self.path, self._opening(status, findings))
+            _append(self.path, self._history(status, True))
+        elif room is None or room <= 0 or not self.path.exists():
+            self._replace(self.path, self._opening(status, findings) + self._history(status, True, afresh=True))
         else:
             news = _finding_lines([*findings, *(status.findings if last else ())])
-            _append(self._path, news)
+            _append(self.path, news)
             history = self._history(status, last) + _status_line(status)
-            _append(self._path, history)
+            _append(self.path, history)
             self._room = room - len(news) - len(history)
             return
         self._room = GROWTH_BYTES
@@ -185,6 +189,13 @@ class _File:
             with contextlib.suppress(OSError):
                 draft.unlink()
             raise
+
+
+def amend(path: Path, status: Status) -> None:
+    """Of a watch that has ended. A log that has been moved since is not made again."""
+    with tolerating(OSError):
+        if path.exists():
+            _append(path, _status_line(status))
 
 
 def _append(path: Path, content: bytes) -> None:

@@ -12,11 +12,12 @@ import time
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
+from types import ModuleType
 
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import pass_on
-from gradwatch.records import Finding, Source, Status
+from gradwatch.records import Finding, Source, Status, verdict_of
 from gradwatch.report.recording import Recording, record
 from gradwatch.sinks.discovery import Announcement
 from gradwatch.sinks.forks import load
@@ -96,6 +97,8 @@ class _Server:
         self.endpoints: tuple[Endpoint, ...] = ()
         self._ended: tuple[tuple[float, Recording], ...] = ()
         self.scrapers = Scrapers()
+        # By this, a page tells its own job from a later one on the same port.
+        self._job = os.urandom(8).hex()
         self._settings = settings
         self._announcements: dict[Path, Announcement] = {}
         self._listener = self._listen(settings.host.strip("[]"), port, guard)
@@ -126,7 +129,10 @@ class _Server:
             self._announcements.pop(folder).close()
 
     def remember(self, ended: Recording) -> None:
-        self._ended = (*self._ended, (time.monotonic(), ended))[-_MOST_ENDED:]
+        kept = list(self._ended)
+        if len(kept) == _MOST_ENDED:
+            del kept[next((index for index, (_, each) in enumerate(kept) if not _went_wrong(each)), 0)]
+        self._ended = (*kept, (time.monotonic(), ended))
 
     def lately_ended(self) -> list[Status]:
         return [ended.status for moment, ended in self._ended if time.monotonic() - moment < _ENDED_SECONDS]
@@ -158,7 +164,7 @@ class _Server:
         if self._settings.token and not _bears(request, self._settings.token):
             # A person gets the page with nothing in it, which asks for the token.
             if path == "/" and "text/html" in request.headers.get("accept", ""):
-                return Response(HTTPStatus.UNAUTHORIZED, load("gradwatch.report.live").locked(), _HTML, (_CHALLENGE,))
+                return Response(HTTPStatus.UNAUTHORIZED, _page().render([], "").encode(), _HTML, (_CHALLENGE,))
             return refusal(HTTPStatus.UNAUTHORIZED, "a bearer token is required", _CHALLENGE)
         endpoints = self.endpoints
         if not endpoints:
@@ -167,7 +173,7 @@ class _Server:
             if path == "/metrics":
                 return self._scrape(request, [endpoint.source for endpoint in endpoints])
             if path == "/":
-                return Response(HTTPStatus.OK, load("gradwatch.report.live").html(self._recordings()), _HTML)
+                return Response(HTTPStatus.OK, _page().render(self._recordings(), self._job).encode(), _HTML)
             if path == "/view.json":
                 return Response(HTTPStatus.OK, self._view(), "application/json")
             if path == "/views.jsonl":
@@ -180,13 +186,14 @@ class _Server:
         return refusal(HTTPStatus.NOT_FOUND, "no such page")
 
     def _recordings(self) -> list[Recording]:
-        """A watch that has ended stays, until one of the same name takes its place."""
+        """A watch that has ended stays. If nothing went wrong, one of the same name takes its place."""
         found = [*(ended for _, ended in self._ended), *(record(each.source) for each in self.endpoints)]
-        latest = {(each.status.identity.run, each.status.identity.model): each for each in found}
-        return sorted(latest.values(), key=lambda each: each.status.identity.started)
+        latest = {(each.status.identity.run, each.status.identity.model): each for each in found}.values()
+        shown = {id(each): each for each in (*filter(_went_wrong, found), *latest)}
+        return sorted(shown.values(), key=lambda each: each.status.identity.started)
 
     def _view(self) -> bytes:
-        view: bytes = load("gradwatch.report.live").view(self._recordings())
+        view: bytes = _page().view(self._recordings(), self._job).encode()
         return view
 
     def _next_view(self, guard: Guard) -> bytes:
@@ -222,9 +229,17 @@ class _Server:
             return False
 
 
+def _page() -> ModuleType:
+    return load("gradwatch.report.page")
+
+
 def _bears(request: Request, token: str) -> bool:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(token))
+
+
+def _went_wrong(recording: Recording) -> bool:
+    return verdict_of([recording.status]) in ("failed", "findings")
 
 
 def _is_urgent(status: Status) -> bool:

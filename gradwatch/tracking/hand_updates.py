@@ -37,6 +37,8 @@ class HandUpdates:
         # From a backward until an update has been seen, or the next backward begins.
         self.is_waiting = False
         self.views: list[ModelView] = []
+        # Those that had run in this step by its last backward.
+        self.updating: list[ModelView] = []
         self._counts_as_training = self._repeats_a_step = False
         self._stamps: gradients.Stamps = {}
         self._versions: list[int] = []

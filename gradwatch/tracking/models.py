@@ -110,6 +110,7 @@ class Models:
         if len(views) == 1 and not views[0].prefix and views[0] is not self.loose:
             views[0].prefix = views[0].title
             views[0].rescan()
+        view.member = None if variable else frames.member_name(model)
         view.title, view.variable, self.views = title, variable, [*views, view]
 
     def release_predecessor(self, model: nn.Module) -> list[nn.Module]:

@@ -128,6 +128,47 @@ watch = gradwatch.attach(model := torch.nn.Linear(2, 2))
     assert done.stdout.strip() == state, done.stderr
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_error_that_ends_a_thread_is_a_failure_only_if_that_thread_trained(watched, faulty):
+    model, opt, watch = watched
+
+    def work():
+        train(model, opt, 3 * faulty)
+        raise ValueError("the data ran dry")
+
+    train(model, opt, 3 * (not faulty))
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    watch.detach()
+    assert watch.verdict == ("failed" if faulty else "clean")
+
+
+def test_an_exit_from_a_handler_tells_of_the_error_that_was_handled(watched):
+    model, opt, watch = watched
+    with pytest.raises(SystemExit), watch:
+        try:
+            model(torch.ones(1, 1))
+        except RuntimeError:
+            sys.exit(1)
+    assert "cannot be multiplied" in watch._agent.status().error.message and opt
+
+
+def test_a_long_error_keeps_its_end_where_a_loader_gives_the_cause(watched):
+    with pytest.raises(KeyError), watched[2] as watch:
+        raise KeyError(f"in worker 0: {'frame ' * 1000}no such column")
+    message = watch._agent.status().error.message
+    assert "in worker 0" in message and "no such column" in message and len(message) < 1000
+
+
+def test_models_are_named_by_their_keys_and_count_only_their_own_updates():
+    nets = {"actor": mlp(), "critic": mlp()}
+    opt = torch.optim.Adam([*nets["actor"].parameters(), *nets["critic"].parameters()])
+    watch = gradwatch.attach(list(nets.values()), opt)
+    train(nets["actor"], opt, 3)
+    train(nets["critic"], opt, 5)
+    assert [(each.name, each.updates) for each in watch._agent.status().models] == [("actor", 3), ("critic", 5)]
+
+
 def test_nothing_is_watched_in_a_forked_child(watched):
     model, opt, watch = watched
     train(model, opt, 2)

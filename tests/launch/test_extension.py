@@ -27,6 +27,7 @@ CELLS = {
     "mended again": TRAIN % "loss.item()",
     "status": "from gradwatch.core.agent import agents\n(agent,) = agents()\ns = agent.status()\n"
     "print(s.identity.run, s.steps, s.parameters, [m.name for m in s.models], [f.resolved_step for f in s.findings])",
+    "typo": "model(torch.ones(2, 4))\nprnt(1)",
     "error": "model(torch.ones(2, 4)).sum().backward()\nmodel(torch.ones(2, 5))",
     "page": "print(json.load(urllib.request.urlopen(agent.url + '/view.json'))['standing'])",
     "watch": "watch = gradwatch.attach(model, opt)\nmodel(torch.ones(2, 4)).sum().backward()\nopt.step()\nwatch",
@@ -66,7 +67,7 @@ def test_a_leak_is_shown_once_under_its_cell_with_the_cell_and_its_line(outputs)
 
 def test_it_is_shown_again_until_it_is_mended_and_then_resolves(outputs):
     finding, summary = shown(outputs["leak again"])
-    assert "warning[graph_leak]" in finding and "200 steps, 1 warning finding open" in summary
+    assert "warning[graph_leak]" in finding and "200 steps (100 of them this model's), 1 warning" in summary
     resolved, summary = shown(outputs["mended"])
     assert resolved.startswith("gradwatch resolved[graph_leak]") and "no open findings, 1 resolved" in summary
     assert len(shown(outputs["mended again"])) == 1
@@ -76,10 +77,11 @@ def test_cells_that_are_run_again_double_nothing_and_the_run_has_the_notebooks_n
     assert re.fullmatch(r"first tries-[0-9a-f]{6} 400 25 \['model'\] \[2\d\d\]\n", printed(outputs["status"]))
 
 
-def test_a_cells_error_reaches_the_page(outputs):
+def test_a_cells_error_reaches_the_page_if_it_broke_the_training(outputs):
+    assert "failed" not in shown(outputs["typo"])[-1]
     assert "verdict: failed" in shown(outputs["error"])[-1]
     assert "'failed'" in printed(outputs["page"]) and "cannot be multiplied" in printed(outputs["page"])
-    assert "Cell In[8]:2" in printed(outputs["page"])
+    assert "Cell In[9]:2" in printed(outputs["page"])
 
 
 def test_a_watch_a_profile_and_a_repair_are_rich_output(outputs):

@@ -128,7 +128,7 @@ def test_a_job_that_hangs_is_stalled_and_for_how_long(browser, monkeypatch):
     browser.get(watch.url)
     says(browser, "not watched", "unwatched")
     train(model, opt, 20)
-    assert "No forward, backward or step for " in says(browser, "stalled", "stalled")
+    assert "No forward, backward or step of a watched model for " in says(browser, "stalled", "stalled")
     monkeypatch.undo()
     step(model, opt)
     says(browser, "running")
@@ -229,6 +229,17 @@ def test_watches_have_their_variables_names_and_one_that_detaches_stays_as_ended
     browser.get(watches[0].url)
     says(browser, "running", "watches")
     assert texts(browser, "#watch option") == ["encoder · 1 step", "decoder · 2 steps · ended", "probe · 3 steps"]
+
+
+def test_a_sweep_does_not_push_its_one_faulty_trial_off_the_page(browser, watched):
+    for trial in range(40):
+        model = mlp()
+        opt = torch.optim.Adam(model.parameters())
+        with gradwatch.attach(model, opt):
+            kept = [step(model, opt) for _ in range(1 if trial else 60)]
+    browser.get(watched[2].url)
+    says(browser, "findings")
+    assert kept and "graph_leak" in texts(browser, "#findings")[0]
 
 
 def test_one_ranks_page_says_that_there_are_others(browser, monkeypatch, tmp_path):

@@ -11,11 +11,11 @@ import torch
 
 import gradwatch
 from gradwatch.config import Settings, read_settings
-from gradwatch.guard import Guard
 from gradwatch.records import Crash
-from gradwatch.sinks import notifier
+from gradwatch.report.reader import read_logs
+from gradwatch.sinks import notifier, outbox
 from tests.kit import mlp, step, train
-from tests.launch.launch import python, write
+from tests.launch.launch import RUN, python, write
 from tests.sinks.parts import Watched, finding
 from tests.support import wait_for
 
@@ -24,7 +24,7 @@ SECRET = "s3cr3tT0ken"
 
 class Webhook(ThreadingHTTPServer):
     def __init__(self):
-        self.messages, self.statuses, self.answers = [], [], threading.Event()
+        self.messages, self.paths, self.statuses, self.answers = [], [], [], threading.Event()
         self.answers.set()
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook/{SECRET}"
@@ -33,6 +33,7 @@ class Webhook(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.paths.append(self.path)
         self.server.answers.wait()
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
         self.end_headers()
@@ -43,10 +44,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def webhook(monkeypatch, tmp_path):
-    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 60)
+    monkeypatch.setattr(outbox, "WAIT_SECONDS", 60)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", None)
-    notifier._sent_at.clear()
+    monkeypatch.setattr(outbox, "_outboxes", {})
     with Webhook() as server:
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         yield server
@@ -55,10 +56,16 @@ def webhook(monkeypatch, tmp_path):
 
 
 def sink(webhook, **fields):
-    notifier._problems[webhook.url,] = ""
-    return notifier.Notifier(Watched(**fields), Settings(notify=(webhook.url,)), Guard())
+    outbox._outboxes.setdefault((webhook.url,), outbox.Outbox((webhook.url,), is_checked=True))
+    return notifier.Notifier(Watched(**fields), Settings(notify=(webhook.url,)))
 
 
+TRAINS = """\
+import torch, gradwatch
+from tests.kit import mlp, train
+model = mlp()
+opt = torch.optim.Adam(model.parameters())
+"""
 RANKS = """
     import time, torch, torch.distributed as dist
     from tests.kit import mlp, step
@@ -95,14 +102,12 @@ def couriers():
 
     found = psutil.process_iter(["cmdline", "cwd"])
     return [
-        each
-        for each in found
-        if notifier._COURIER in (each.info["cmdline"] or ()) and each.info["cwd"] == str(Path.cwd())
+        each for each in found if outbox.COURIER in (each.info["cmdline"] or ()) and each.info["cwd"] == str(Path.cwd())
     ]
 
 
 def test_steps_go_on_and_the_watch_ends_while_the_webhook_hangs(webhook, monkeypatch):
-    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(outbox, "WAIT_SECONDS", 0.1)
     webhook.answers.clear()
     model = mlp()
     opt = torch.optim.Adam(model.parameters())
@@ -115,7 +120,7 @@ def test_steps_go_on_and_the_watch_ends_while_the_webhook_hangs(webhook, monkeyp
 
 def test_a_flood_is_held_back_and_none_of_it_is_lost(webhook):
     sender = sink(webhook)
-    for number in range(notifier.BURST):
+    for number in range(outbox.BURST):
         sender.emit(finding(subject=f"early{number}"))
         wait_for(lambda number=number: len(webhook.messages) > number)
     for number in [*range(30), 0]:
@@ -123,8 +128,45 @@ def test_a_flood_is_held_back_and_none_of_it_is_lost(webhook):
     sender.emit(finding(severity="info", subject="minor"))
     sender.emit(finding(subject="gone", resolved_step=3))
     sender.close()
-    assert len(webhook.messages) == notifier.BURST + 1 and webhook.messages[-1]["title"].endswith("and 29 more")
+    assert len(webhook.messages) == outbox.BURST
+    outbox.flush()
+    assert len(webhook.messages) == outbox.BURST + 1 and webhook.messages[-1]["title"].endswith("and 29 more")
     assert "late29." in webhook.messages[-1]["message"]
+
+
+def test_the_rate_is_the_processes_and_a_crash_does_not_wait_for_it(webhook):
+    for trial in range(outbox.BURST + 2):
+        sender = sink(webhook)
+        sender.emit(finding(subject=f"trial{trial}"))
+        sender.close()
+    assert len(webhook.messages) == outbox.BURST
+    sink(webhook, state="failed", error=Crash("ValueError", "why")).close()
+    assert webhook.messages[-1]["title"].endswith("failed with ValueError, and 2 more")
+
+
+def test_a_webhook_gets_the_query_of_its_url(webhook):
+    webhook.url += "?key=k1&token=t2"
+    sink(webhook, state="failed", error=Crash("ValueError", "why")).close()
+    assert webhook.paths == [f"/hook/{SECRET}?key=k1&token=t2"]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("open('no-such-data')", "after 0 steps\n  FileNotFoundError"),
+        (
+            TRAINS + "with gradwatch.attach(model, opt):\n    train(model, opt, 5)\n1 / 0",
+            "5 steps\n  ZeroDivisionError",
+        ),
+    ],
+    ids=["before any watch", "after the last watch"],
+)
+def test_a_failure_that_no_watch_saw_is_sent_and_logged(webhook, script, expected):
+    python(*RUN, "--log-dir", "logs", write("train.py", script), GRADWATCH_NOTIFY=webhook.url)
+    wait_for(lambda: webhook.messages and not couriers())
+    (message,) = webhook.messages
+    (recording,) = read_logs([Path("logs")], [])
+    assert expected in message["message"] and recording.status.state == "failed"
 
 
 def test_a_name_cannot_mention_anyone(webhook):
@@ -171,7 +213,7 @@ def test_a_bad_keyword_raises_and_does_not_repeat_itself(bad):
 
 def test_a_bad_variable_warns(monkeypatch, caplog):
     monkeypatch.setenv("GRADWATCH_NOTIFY", f"nosuch://{SECRET}2")
-    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 60)
+    monkeypatch.setattr(outbox, "WAIT_SECONDS", 60)
     gradwatch.attach(mlp()).detach()
     assert "URL 1 is not one that Apprise knows" in caplog.text and SECRET not in caplog.text
 
