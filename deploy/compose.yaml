@@ -12,6 +12,7 @@ services:
     image: prom/prometheus:v3.5.0
     command:
       - --web.listen-address=127.0.0.1:9090
+      - --web.external-url=http://127.0.0.1:9090
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
       - --storage.tsdb.retention.time=45d
@@ -25,6 +26,8 @@ services:
     image: prom/alertmanager:v0.28.1
     command:
       - --web.listen-address=127.0.0.1:9093
+      # For the links in messages, which would otherwise name this machine. Behind a proxy, give the proxy's address.
+      - --web.external-url=http://127.0.0.1:9093
       # Empty, or it would listen for peers on every interface.
       - --cluster.listen-address=
       - --config.file=/etc/alertmanager/alertmanager.yml

@@ -152,6 +152,8 @@ class HostMemory:
     workers: int | None = None
     limit_bytes: int | None = None
     limit_source: str | None = None
+    # What other processes take of that limit.
+    others_bytes: int | None = None
 
 
 MemoryCategory = Literal["parameters", "gradients", "optimizer", "buffers", "activations", "retained", "other"]

@@ -4,6 +4,8 @@ kind: PodMonitor
 metadata:
   name: gradwatch
 spec:
+  # Without this, only pods in the PodMonitor's own namespace are found:
+  # namespaceSelector: {any: true}
   selector:
     matchLabels:
       gradwatch: "true"

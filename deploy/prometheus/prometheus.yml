@@ -34,5 +34,8 @@ scrape_configs:
   - job_name: pushgateway
     # Keeps the job and instance that each rank pushed.
     honor_labels: true
+    # One answer holds every rank, those of the last few restarts included, and takes seconds with hundreds of them.
+    scrape_interval: 15s
+    scrape_timeout: 15s
     static_configs:
       - targets: ["127.0.0.1:9091"]

@@ -22,6 +22,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_NAMED_FINDINGS = 16
 MOST_NAMED_MODULES = 10
 _LONGEST_LABEL = 200
+_LONGEST_FIX = 500
 
 # With its field of `DeviceMemory`. Each is a "device_" series, and on CUDA a "cuda_" series too.
 _ALLOCATOR = {
@@ -68,6 +69,7 @@ HELP = {
     "memory_time_left_seconds": "Time until a device's memory reaches its limit at the present rate.",
     "findings_active": "Open findings.",
     "finding_info": "1 for each open finding, up to a cap.",
+    "finding_fix_info": "1 for each of those findings that alerts, with its fix.",
     "probe_up": "1 if the probe can see, 0 if it is off.",
     "overhead_seconds_total": "Time that the agent has spent on its own work.",
     "errors_total": "Errors inside the agent.",
@@ -77,6 +79,7 @@ HELP = {
     "host_worker_bytes": "Host memory of its worker processes.",
     "host_workers": "Worker processes.",
     "host_limit_bytes": "Most host memory that the job can get.",
+    "host_others_bytes": "What other processes, such as the job's other ranks, take of that limit.",
     "host_pinned_bytes": "Page-locked host memory that torch holds.",
     "gpu_memory_capacity_bytes": "Memory of the GPU, from NVML.",
     "gpu_memory_used_bytes": "Memory that all processes use on the GPU, from NVML.",
@@ -110,11 +113,11 @@ def render(statuses: Sequence[Status], *, reports_end: bool) -> bytes:
     return generate_latest(_Families(series))
 
 
-def label_value(text: str) -> str:
+def label_value(text: str, longest: int = _LONGEST_LABEL) -> str:
     text = printable(text)
-    half = _LONGEST_LABEL // 2
+    half = longest // 2
     # The end of a location is its line number, so the middle goes.
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 3]}...{text[-half:]}"
+    return text if len(text) <= longest else f"{text[: half - 3]}...{text[-half:]}"
 
 
 class _Families(CollectorRegistry):
@@ -204,7 +207,10 @@ def _findings(status: Status) -> Iterator[Sample]:
             earlier[finding.kind, finding.severity] += 1
     for _, finding in sorted(ranked, key=lambda entry: entry[0])[:MOST_NAMED_FINDINGS]:
         labels = {"kind": finding.kind, "severity": finding.severity, "subject": label_value(finding.subject)}
-        yield "finding_info", {**labels, "location": label_value(finding.location or "")}, 1
+        labels["location"] = label_value(finding.location or "")
+        yield "finding_info", labels, 1
+        if finding.severity != "info":
+            yield "finding_fix_info", {**labels, "fix": label_value(finding.fix, _LONGEST_FIX)}, 1
 
 
 def _machine(status: Status) -> Iterator[Sample]:
@@ -230,6 +236,7 @@ def _machine(status: Status) -> Iterator[Sample]:
         yield "host_worker_bytes", {}, host.worker_bytes
         yield "host_workers", {}, host.workers
         yield "host_limit_bytes", {}, host.limit_bytes
+        yield "host_others_bytes", {}, host.others_bytes
 
 
 def _age(moment: float) -> float:

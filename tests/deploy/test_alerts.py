@@ -14,11 +14,12 @@ from tests.support import ROOT, program
 FILE = ROOT / "deploy/prometheus/alerts.yml"
 ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(FILE.read_text())["groups"][0]["rules"] if "alert" in rule}
 GiB = 2**30
+FIX = "add loss.item() instead"
 
 
 def series(name, values, rank=3, **labels):
     labels = {"instance": f"node:{rank}", "run": "llama-ft", "rank": rank, "model": "Llama", **labels}
-    matchers = ",".join(f'{label}="{value}"' for label, value in labels.items())
+    matchers = ",".join(f"{label}={json.dumps(str(value))}" for label, value in labels.items())
     name = name if name == "push_time_seconds" else f"gradwatch_{name}"
     return [{"series": f"{name}{{{matchers}}}", "values": values}]
 
@@ -31,16 +32,16 @@ def running(rank=3, minutes=200, then="", **labels):
     )
 
 
-def found(kind, severity="warning", info="_ _ 1x60", active="0 0 1x60", subject="epoch_total", location="train.py:41"):
-    """By default, a finding that opens in minute 2."""
-    labels = {"kind": kind, "severity": severity}
-    return series("finding_info", info, subject=subject, location=location, **labels) + series(
-        "findings_active", active, **labels
-    )
+def found(kind, severity="warning", info="_ _ 1x60", start="7x62", subject="epoch_total", location="train.py:41"):
+    """By default, a finding that opens in minute 2. `start` is the start time of the process that answers."""
+    labels = {"kind": kind, "severity": severity, "subject": subject, "location": location}
+    fix = series("finding_fix_info", info, fix=FIX, **labels)
+    return series("finding_info", info, **labels) + fix + series("start_time_seconds", start)
 
 
 def firing(name, summary, severity="warning", **labels):
     annotations = {**ALERTS[name]["annotations"], "summary": summary}
+    annotations |= {"fix": FIX} if "fix" in annotations else {}
     annotations["description"] = annotations["description"].replace("{{ $labels.kind }}", labels.get("kind", ""))
     labels = {"run": "llama-ft", "severity": severity, **labels}
     return name, {"exp_labels": labels, "exp_annotations": annotations}
@@ -74,7 +75,9 @@ def check(tmp_path):
 
 
 LEAK = about("GradwatchLeak", "graph_leak", "`epoch_total` (train.py:41) retains graphs [graph_leak]")
-VANISHED = firing("GradwatchVanished", "run llama-ft: 1 of its ranks went away without finishing")
+VANISHED = firing(
+    "GradwatchVanished", "run llama-ft: 1 of its ranks went away without finishing; rank 3 was killed or is unreachable"
+)
 LEAK_WORDS = {
     "graph_leak": "retains graphs",
     "graph_growth": "makes each backward longer",
@@ -125,11 +128,38 @@ def test_info_alerts_nobody(check):
 
 
 def test_a_resolved_finding_clears_and_does_not_come_back_when_the_job_ends(check):
-    check(found("graph_leak", info="1 1 stale", active="1 1 0 stale"), {1: LEAK, 2: None, 3: None, 4: None})
+    check(found("graph_leak", info="1 1 stale", start="7 7 7 stale"), {1: LEAK, 2: None, 3: None, 4: None})
 
 
 def test_a_finding_seen_in_one_scrape_alerts_for_five_minutes(check):
-    check(found("graph_leak", info="_ 1 stale", active="_ 1 stale"), {0: None, 1: LEAK, 5: LEAK, 7: None})
+    check(found("graph_leak", info="_ 1 stale", start="_ 7 stale"), {0: None, 1: LEAK, 5: LEAK, 7: None})
+
+
+@pytest.mark.parametrize("start", ["7 7 8x30", "7 7 stale 8x30", "7 7 8 9 stale"], ids=["at once", "soon", "twice"])
+def test_a_restart_on_the_same_port_does_not_cut_a_crashs_alert_short(check, start):
+    check(found("graph_leak", info="_ 1 stale", start=start), {1: LEAK, 2: LEAK, 3: LEAK, 5: LEAK, 7: None})
+
+
+@pytest.mark.parametrize(
+    ("info", "start"), [("1 1 stale", "7 7 7 8x9"), ("_ 1 stale", "7 8x9")], ids=["before a restart", "after one"]
+)
+def test_a_finding_that_its_process_resolved_stays_resolved(check, info, start):
+    check(found("graph_leak", info=info, start=start), {1: LEAK, **dict.fromkeys(range(2, 8))})
+
+
+def test_a_finding_that_opens_again_before_a_crash_is_held(check):
+    check(found("graph_leak", info="1 stale 1 stale", start="7 7 7 8x9"), {1: None, 2: LEAK, 5: LEAK, 8: None})
+
+
+def test_an_agent_that_exports_no_fix_still_alerts(check):
+    alert = LEAK[0], {**LEAK[1], "exp_annotations": {**LEAK[1]["exp_annotations"], "fix": ""}}
+    check([each for each in found("graph_leak") if "fix_info" not in each["series"]], {2: alert})
+
+
+def test_a_subject_is_text_in_the_query_for_its_fix(check):
+    subject = 'losses["a\\b"]}'
+    text = f"`{subject}` (train.py:41) retains graphs [graph_leak]"
+    check(found("graph_leak", subject=subject), {2: about("GradwatchLeak", "graph_leak", text, subject=subject)})
 
 
 def test_a_dead_jobs_pushed_finding_stops_alerting(check):
@@ -151,7 +181,7 @@ def test_memory_exhaustion_gives_the_time_left(check):
         return about("GradwatchMemoryExhaustion", "memory_exhaustion", f"{text}: `cuda:0`", "critical", "cuda:0", "")
 
     inputs = running(minutes=3, then="stale") + series("memory_time_left_seconds", "1500x3 stale", device="cuda:0")
-    inputs += found("memory_exhaustion", "critical", "_ _ 1 1 stale", "0 0 1 1 stale", "cuda:0", "")
+    inputs += found("memory_exhaustion", "critical", "_ _ 1 1 stale", "7x3 stale", "cuda:0", "")
     check(inputs, {1: None, 2: alert("memory runs out in 25m 0s"), 4: alert("memory was running out")})
 
 
@@ -169,8 +199,18 @@ def test_fragmentation(check):
 
 
 def test_stalled(check):
-    alert = firing("GradwatchStalled", "run llama-ft: no forward, backward or step for 15 minutes on 1 of its ranks")
+    alert = firing(
+        "GradwatchStalled",
+        "run llama-ft: no forward, backward or step for 15 minutes on 1 of its ranks; rank 3 stopped first",
+    )
     check(running() + series("idle_seconds", "1+60x20 0"), {14: None, 15: alert, 21: None})
+
+
+def test_the_rank_that_stopped_first_is_named_however_old_its_last_push(check):
+    summary = "run llama-ft: no forward, backward or step for 15 minutes on 2 of its ranks; rank 5 stopped first"
+    inputs = running(2) + series("idle_seconds", "0+60x20", 2) + series("push_time_seconds", "0+60x20", 2)
+    inputs += running(5) + series("idle_seconds", "-8+60x20", 5) + series("push_time_seconds", "-9+60x20", 5)
+    check(inputs, {16: firing("GradwatchStalled", summary)})
 
 
 def test_a_resting_teacher_or_a_long_validation_is_no_stall(check):
@@ -198,6 +238,49 @@ def test_a_run_that_finishes_alerts_nobody(check, pushed):
 
 def test_a_job_scraped_too_seldom_to_report_its_end_has_not_vanished(check):
     check(series("state", "0x9 stale", state="finished") + series("reports_end", "0x9 stale"), {15: None})
+
+
+def test_a_crash_that_was_seen_counts_even_if_the_job_could_not_promise_that(check):
+    summary = "run llama-ft: 1 of its ranks went away without finishing; rank 3 ended with an error"
+    inputs = series("state", "0 stale", state="finished") + series("state", "1 stale", state="failed")
+    check(inputs + series("reports_end", "0 stale"), {2: None, 4: firing("GradwatchVanished", summary)})
+
+
+@pytest.mark.parametrize("killed_last", [True, False])
+def test_of_two_jobs_with_one_name_the_later_counts(check, killed_last):
+    def job(instance, first_minute, finishes):
+        def lasting(before, last):
+            return f"{'_ ' * first_minute}{before} {last} stale"
+
+        inputs = series("state", lasting(1, int(not finishes)), state="running", instance=instance)
+        inputs += series("state", lasting(0, int(finishes)), state="finished", instance=instance)
+        inputs += series("start_time_seconds", lasting(first_minute, first_minute), instance=instance)
+        return inputs + series("reports_end", lasting(1, 1), instance=instance)
+
+    check(job("a", 0, killed_last) + job("b", 2, not killed_last), {8: VANISHED if killed_last else None})
+
+
+def test_a_namesake_in_another_namespace_neither_disagrees_nor_hides_a_death(check):
+    def job(namespace, digest, minutes):
+        where = {"namespace": namespace, "instance": f"{namespace}-pod"}
+        shapes = series("parameter_shape_digest", f"{digest}x{minutes} stale", **where)
+        return running(minutes=minutes, then="stale", **where) + shapes
+
+    vanished = VANISHED[0], {**VANISHED[1], "exp_labels": {**VANISHED[1]["exp_labels"], "namespace": "speech"}}
+    check(job("speech", 1, 9) + job("vision", 2, 30), {8: None, 13: vanished})
+
+
+def test_no_rule_or_route_groups_by_run_without_the_namespace():
+    groupings = [labels.split(", ") for labels in re.findall(r"\b(?:by|on) \((.*?)\)", FILE.read_text())]
+    groupings.append(yaml.safe_load((ROOT / "deploy/alertmanager/alertmanager.yml").read_text())["route"]["group_by"])
+    assert len(groupings) > 20
+    assert [labels for labels in groupings if "run" in labels and "namespace" not in labels] == []
+
+
+def test_a_crash_alerts_for_longer_than_alertmanager_takes_to_look_again(check):
+    route = yaml.safe_load((ROOT / "deploy/alertmanager/alertmanager.yml").read_text())["route"]
+    minutes = max(int(each.get("group_interval", "0m").removesuffix("m")) for each in (route, *route["routes"]))
+    check(found("graph_leak", info="1 stale", start="7 stale"), {minutes + 1: LEAK})
 
 
 def test_a_prompt_restart_has_not_vanished(check):

@@ -62,7 +62,8 @@ class Host:
             self._limits = self._limits or Limits(self._stated_limit)
             self.limit, self._limit_time = self._limits.tightest(used), time.monotonic()
         worker_bytes = None if workers and not added else sum(added)
-        return HostMemory(used, process, worker_bytes, len(workers), self.limit.bytes, self.limit.source)
+        limit = self.limit
+        return HostMemory(used, process, worker_bytes, len(workers), limit.bytes, limit.source, limit.others)
 
     def close(self) -> None:
         self._sharing.close()
