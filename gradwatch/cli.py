@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gradwatch.commands import compare, demo, explain, grafana, init, profile, report, run
+from gradwatch.commands import compare, demo, drill, explain, grafana, init, profile, report, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gradwatch {version('gradwatch')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, run, profile, report, compare, explain, init, grafana):
+    for command in (demo, run, profile, report, compare, explain, init, drill, grafana):
         command.add_parser(commands)
     options = parser.parse_args(argv)
     status: int = options.handle(options)
