@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import socket
 import threading
-import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -16,16 +16,21 @@ from gradwatch.records import Finding, Source
 from gradwatch.sinks.forks import load
 
 if TYPE_CHECKING:
-    from gradwatch.sinks.gateway_client import GatewayClient, Group
+    from gradwatch.sinks.gateway_client import GatewayClient
 
 PUSH_SECONDS = 10.0
 LONGEST_WAIT_SECONDS = 3.0
 # Findings can change on every step; those that follow a push this closely share the next one.
 _PAUSE_SECONDS = 0.25
 # The gateway never forgets a group, so rank 0 of each run deletes those that have been silent this long.
-ABANDONED_SECONDS = 3600.0
-_SWEEP_SECONDS = 600.0
-_MOST_DELETIONS = 2048
+# No alert looks further back than 15 minutes, and every scrape of the gateway pays for each group.
+ABANDONED_SECONDS = 20 * 60.0
+# Once a restart has taken its place, a group matters only for as long as its findings alert.
+REPLACED_SECONDS = 5 * 60.0
+SWEEP_SECONDS = 5 * 60.0
+# The fuller the gateway, the slower its listing, and the more it needs the sweep.
+_LISTING_SECONDS = 60.0
+_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Pushgateway:
@@ -34,6 +39,7 @@ class Pushgateway:
         self._url = settings.pushgateway or ""
         self._process = os.getpid()
         self._client: GatewayClient | None = None
+        self._sweeper: GatewayClient | None = None
         self._news = threading.Event()
         self._closed = threading.Event()
         self._given_up = False
@@ -51,6 +57,8 @@ class Pushgateway:
             return
         self._closed.set()
         self._news.set()
+        if self._sweeper:
+            self._sweeper.abort()
         if threading.current_thread() is self._thread:
             return
         self._thread.join(LONGEST_WAIT_SECONDS)
@@ -65,30 +73,26 @@ class Pushgateway:
         # Imported here, since prometheus_client would take a fifth of the time that attach() is allowed.
         gateway = load("gradwatch.sinks.gateway_client")
         self._client = client = gateway.GatewayClient(self._url)
-        next_sweep = 0.0
+        namespace = _namespace()
         while not self._given_up:
             self._news.clear()
             last = self._closed.is_set()
             try:
-                rank = self._push(client)
+                rank = self._push(client, namespace)
             except gateway.GatewayError as error:
                 self._complain(str(error))
             except Exception as error:
                 if self._guard.failed("pushgateway", error):
                     raise
             else:
-                if rank == 0 and time.monotonic() >= next_sweep:
-                    # A gateway may take pushes and refuse the rest; then its keeper does the deleting.
-                    done = True
-                    with suppress(gateway.GatewayError):
-                        done = self._sweep(client)
-                    next_sweep = time.monotonic() + _SWEEP_SECONDS * done
+                if rank == 0 and self._sweeper is None and not self._closed.is_set():
+                    self._start_sweeping(gateway.GatewayClient(self._url, _LISTING_SECONDS))
             if last:
                 return
             if not self._closed.wait(_PAUSE_SECONDS):
                 self._news.wait(PUSH_SECONDS)
 
-    def _push(self, client: GatewayClient) -> int:
+    def _push(self, client: GatewayClient, namespace: str) -> int:
         """Returns the rank that was pushed."""
         metrics = load("gradwatch.sinks.metrics")
         status = self._source.status()
@@ -98,31 +102,48 @@ class Pushgateway:
             "run": metrics.label_value(status.identity.run),
             "rank": str(status.identity.rank),
             "model": metrics.label_value(status.identity.model),
+            "namespace": metrics.label_value(namespace),
         }
         client.put(group, metrics.render([status], reports_end=True))
         return status.identity.rank
 
-    def _sweep(self, client: GatewayClient) -> bool:
-        """Returns whether it got to the end: it gives way to news, and to the next push."""
-        deadline = time.monotonic() + PUSH_SECONDS
+    def _start_sweeping(self, client: GatewayClient) -> None:
+        """On a thread of its own: a listing can take longer than an ending job waits for its last push."""
+        self._sweeper = client
+        thread = threading.Thread(target=self._keep_sweeping, args=(client,), name="gradwatch-sweep", daemon=True)
+        # Raised if the interpreter has begun to exit.
+        with suppress(RuntimeError):
+            thread.start()
 
-        def interrupted() -> bool:
-            return self._news.is_set() or self._closed.is_set() or time.monotonic() > deadline
-
-        abandoned: list[Group] = []
-        for entry in client.ages():
-            if interrupted():
-                return False
-            if entry and entry[1] > ABANDONED_SECONDS and len(abandoned) < _MOST_DELETIONS:
-                abandoned.append(entry[0])
-        for group in abandoned:
-            if interrupted():
-                return False
-            client.delete(group)
-        return True
+    def _keep_sweeping(self, client: GatewayClient) -> None:
+        while not self._closed.is_set():
+            self._guard.run("pushgateway sweep", sweep, client, ABANDONED_SECONDS, REPLACED_SECONDS)
+            self._closed.wait(SWEEP_SECONDS)
 
     def _complain(self, cause: str) -> None:
         address = urlsplit(self._url).netloc.rpartition("@")[2]
         self._guard.say_once(
             "pushgateway", f"cannot push to the gateway at {address} ({cause}); training is unaffected"
         )
+
+
+def sweep(client: GatewayClient, abandoned_seconds: float, replaced_seconds: float) -> None:
+    """Deletes the groups of any run that have been silent for too long."""
+    # A gateway may take pushes and refuse the rest; then its keeper does the deleting.
+    with suppress(load("gradwatch.sinks.gateway_client").GatewayError):
+        seen = set()
+        for group, age in sorted(client.ages(), key=lambda entry: entry[1]):
+            place = group.get("namespace", ""), group["run"], group["rank"], group["model"]
+            if age > (replaced_seconds if place in seen else abandoned_seconds):
+                client.delete(group)
+            seen.add(place)
+
+
+def _namespace() -> str:
+    """Pushed series would otherwise get the gateway's namespace, and two teams' Jobs of one name be one run."""
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return ""
+    try:
+        return os.environ.get("POD_NAMESPACE") or _NAMESPACE_FILE.read_text(errors="replace").strip()
+    except OSError:
+        return ""

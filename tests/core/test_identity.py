@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 from gradwatch.core.identity import identify, local_rank
+from tests.support import ROOT
 
 TORCHRUN = {"RANK": "11", "LOCAL_RANK": "3", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}
 SLURM = {"SLURM_JOB_ID": "4711", "SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8"}
@@ -60,3 +62,82 @@ def test_ranks_share_a_name_that_other_jobs_do_not(launch):
 def test_two_launches_of_one_script_are_two_runs():
     command = [sys.executable, "-c", "from gradwatch.core.identity import identify; print(identify(None, 'Net').run)"]
     assert subprocess.check_output(command) != subprocess.check_output(command)
+
+
+def step(number, tasks, task=0):
+    return {"SLURM_JOB_ID": 4711, "SLURM_STEP_ID": number, "SLURM_STEP_NUM_TASKS": tasks, "SLURM_PROCID": task}
+
+
+def torchrun(rank, run_id="none", nodes=1, folder="a"):
+    sizes = {"WORLD_SIZE": 2 * nodes, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": nodes}
+    log = {"TORCHELASTIC_ERROR_FILE": f"/tmp/{folder}/attempt_0/{rank}/error.json"}
+    return {"RANK": rank, "TORCHELASTIC_RUN_ID": run_id, "MASTER_ADDR": "algo-1", "MASTER_PORT": 7777, **sizes, **log}
+
+
+def uuid(number):
+    return f"{number:08}-1111-4111-8111-111111111111"
+
+
+def pod(host, **more):
+    return {**POD, "HOSTNAME": host, **more}
+
+
+BATCH = {"SLURM_JOB_ID": 4711, "SLURM_PROCID": 0}
+# Each gives the variables of a training's rank, and the name of training 1.
+SEPARATE = {
+    "steps of a job": (lambda n, rank: step(n, 2, rank) | {"SLURM_NTASKS": 2}, r"4711\.1"),
+    "steps of torchrun": (lambda n, rank: step(n, 2, rank) | torchrun(2 * rank, nodes=2), r"4711\.1"),
+    "steps with --rdzv-id": (lambda n, rank: step(2 * n + rank, 1) | torchrun(2 * rank, f"id{n}", 2), "4711-id1"),
+    "standalone in a script": (lambda n, rank: BATCH | torchrun(rank, uuid(n)), r"4711-\w{6}"),
+    "standalone in a step": (lambda n, rank: step(0, 2, n) | torchrun(rank, uuid(n)), r"4711-\w{6}"),
+    "one node's torchrun, under PBS": (lambda n, rank: {"PBS_JOBID": 9} | torchrun(rank, folder=n), r"9-\w{6}"),
+    "an Indexed Job": (lambda n, rank: pod(f"sweep-{n}", JOB_COMPLETION_INDEX=n) | torchrun(rank, uuid(n)), "sweep-1"),
+    "SageMaker": (lambda n, rank: {"TRAINING_JOB_NAME": f"ft-{n}"} | torchrun(2 * rank, nodes=2), "ft-1"),
+}
+TOGETHER = {
+    "the example script": lambda rank: step(0, 2, rank) | torchrun(2 * rank, "4711", 2),
+    "a step for each node": lambda rank: step(rank, 1) | torchrun(2 * rank, nodes=2),
+    "a step for each rank": lambda rank: step(rank, 1) | {"RANK": rank, "WORLD_SIZE": 2},
+    "mpirun, whose first node has no step": lambda rank: (step(0, 1) if rank else BATCH) | MPI,
+}
+
+
+def name(launch, variables):
+    return launch({variable: str(value) for variable, value in variables.items()})[0].run
+
+
+@pytest.mark.parametrize("case", SEPARATE)
+def test_trainings_of_one_job_get_a_name_each_that_their_ranks_share(launch, case):
+    variables, pattern = SEPARATE[case]
+    first, peer, other = (name(launch, variables(*place)) for place in ((1, 0), (1, 1), (2, 0)))
+    assert re.fullmatch(pattern, first)
+    assert first == peer != other
+
+
+@pytest.mark.parametrize("case", TOGETHER)
+def test_a_training_that_spans_steps_keeps_the_jobs_id(launch, case):
+    assert [name(launch, TOGETHER[case](rank)) for rank in (0, 1)] == ["4711", "4711"]
+
+
+SPAWNS = """
+import json, os, torch.multiprocessing
+from gradwatch.core.identity import identify, local_rank
+
+def work(index):
+    seen = []
+    for variables in ({}, {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}, {"RANK": 2 + index}):
+        os.environ = {name: str(value) for name, value in variables.items()}
+        seen.append([identify(None, "Net").run, identify(None, "Net").rank, local_rank()])
+    with open(f"{index}.json", "w") as file:
+        json.dump(seen, file)
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+"""
+
+
+def test_spawned_workers_are_ranks_of_one_run_with_a_port_each(tmp_path):
+    subprocess.run([sys.executable, "-c", SPAWNS], env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
+    first, second = (json.loads((tmp_path / f"{index}.json").read_text()) for index in (0, 1))
+    assert [run for run, _, _ in first] == [run for run, _, _ in second]
+    assert [place for _, *place in first] == [[0, 0], [0, 0], [2, 0]]
+    assert [place for _, *place in second] == [[1, 1], [1, 1], [3, 1]]

@@ -5,6 +5,8 @@ import json
 from tests.support import ROOT
 
 BOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(ROOT.glob("dashboards/*.json"))}
+# Text alone, with no queries.
+RUNBOOK = BOARDS.pop("runbook")
 
 
 def panels(board):

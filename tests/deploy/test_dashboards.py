@@ -8,8 +8,9 @@ import jsonschema
 import pytest
 
 from gradwatch.kinds import KINDS
-from tests.deploy.boards import BOARDS, panels, queries, variables
-from tests.support import shared
+from tests.deploy.boards import BOARDS, RUNBOOK, panels, queries, variables
+from tests.deploy.test_alerts import ALERTS
+from tests.support import ROOT, shared
 
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
 DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
@@ -26,7 +27,7 @@ def validate(value, schema, definition):
     jsonschema.Draft7Validator({"$ref": f"#/definitions/{definition}", "definitions": definitions}).validate(value)
 
 
-@each_board
+@pytest.mark.parametrize("board", [*BOARDS.values(), RUNBOOK], ids=[*BOARDS, "runbook"])
 def test_grafanas_own_models_read_it_whole(board):
     """The twin of the schema test that needs no schemas: a field that Grafana's SDK does not know is dropped."""
     models = pytest.importorskip("grafana_foundation_sdk.models.dashboard", reason="the SDK needs Python 3.11")
@@ -34,7 +35,9 @@ def test_grafanas_own_models_read_it_whole(board):
     from grafana_foundation_sdk.cog.plugins import register_default_plugins
 
     def read_back(data):
-        return json.loads(JSONEncoder().encode(models.Dashboard.from_json(data)))
+        # The SDK fills in a placement wherever there is none.
+        text = JSONEncoder().encode(models.Dashboard.from_json(data))
+        return json.loads(text, object_hook=lambda read: {k: v for k, v in read.items() if k != "placement"})
 
     register_default_plugins()
     assert read_back(board) == board
@@ -98,7 +101,9 @@ def test_the_linters_rules_for_queries(board):
         for function, name, matchers, window in selectors:
             assert 'job=~"$job", instance=~"$instance"' in matchers, expression
             is_rate = function in ("rate(", "irate(", "increase(")
-            assert is_rate == name.endswith("_total"), expression
+            # Whether there was any step at all is the one thing that is read off a counter itself.
+            is_any_step = (function, name) == ("last_over_time(", "gradwatch_steps_total")
+            assert is_any_step or is_rate == name.endswith("_total"), expression
             assert not is_rate or window == "[$__rate_interval]", expression
 
 
@@ -116,7 +121,7 @@ def test_panels_have_an_id_and_a_place_of_their_own(board):
 
 @each_board
 def test_every_variable_that_a_query_uses_exists(board):
-    used = {name for _, expression, _ in queries(board) for name in re.findall(r"\$(\w+)", expression)}
+    used = {name for _, expression, _ in queries(board) for name in re.findall(r"\$([a-z_]+)", expression)}
     assert used <= {*variables(board), "__rate_interval", "__range"}
 
 
@@ -127,3 +132,21 @@ def test_the_fleet_links_to_each_run():
 def test_the_pruning_dashboard_lists_every_desync():
     kinds = re.search(r'kind=~"(.*?)"', next(queries(BOARDS["pruning"]))[1])[1]
     assert set(kinds.split("|")) == {kind for kind, rule in KINDS.items() if rule.family == "desync"}
+
+
+def test_links_and_switches_are_not_in_the_menu_where_grafana_12_3_hides_them():
+    for board in (*BOARDS.values(), RUNBOOK):
+        assert [link["tags"] for link in board["links"]] == [board["tags"]]
+        assert "inControlsMenu" not in json.dumps(board)
+
+
+def test_each_alerts_link_opens_its_own_section_of_the_runbook():
+    path = re.compile(rf"/d/{RUNBOOK['uid']}\?viewPanel=(\d+)")
+    by_id = {panel["id"]: panel for panel in RUNBOOK["panels"]}
+    page = (ROOT / "docs/runbook.md").read_text()
+    for name, rule in ALERTS.items():
+        panel = by_id[int(path.fullmatch(rule["annotations"]["runbook_path"])[1])]
+        assert panel["title"] == name
+        assert f"## {name}\n\n{panel['options']['content'][:60]}" in page
+    links = re.findall(r"\]\((.*?)\)", "".join(panel["options"]["content"] for panel in RUNBOOK["panels"]))
+    assert set(links) == {rule["annotations"]["runbook_path"] for rule in ALERTS.values()}

@@ -104,9 +104,12 @@ def test_the_slurm_example_launches_torchrun_on_the_first_node(tmp_path):
         (tmp_path / name).chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "8"}
     command = [program("bash"), DEPLOY / "slurm/train.sbatch", "train.py"]
-    job["PATH"] = str(tmp_path)
+    requests = dict(re.findall(r"^#SBATCH --([\w-]+)=(.*)", command[1].read_text(), re.MULTILINE))
+    assert "mem" in requests
+    assert int(requests["cpus-per-task"]) >= 2 * int(requests["gpus-per-node"])
+    job |= {"PATH": str(tmp_path), "SLURM_CPUS_PER_TASK": "48"}
     assert b"GRADWATCH_DISCOVERY_DIR" in subprocess.run(command, env=job, capture_output=True).stderr
     assert subprocess.check_output(command, env={**job, "GRADWATCH_DISCOVERY_DIR": "x"}, text=True) == (
-        "0.0.0.0 torchrun --nnodes 2 --nproc-per-node 8 "
+        "0.0.0.0 --cpus-per-task 48 torchrun --nnodes 2 --nproc-per-node 8 "
         "--rdzv-backend c10d --rdzv-id 7 --rdzv-endpoint node1:29400 train.py\n"
     )

@@ -13,7 +13,7 @@ import pytest
 
 from gradwatch.sinks.gateway_client import GatewayClient
 from gradwatch.sinks.metrics import render
-from tests.deploy.boards import BOARDS, queries, variables
+from tests.deploy.boards import BOARDS, panels, queries, variables
 from tests.sinks.parts import Watched, finding, job
 from tests.sinks.servers import Stack
 from tests.standins import fake_nvml
@@ -117,8 +117,9 @@ def test_every_dashboard_query_returns_data(stack, jobs, board):
     needs_saved_tensors()
 
     def filled(expression, run):
-        chosen = {"job": ".+", "instance": ".+", "rank": ".+", "run": run, "__rate_interval": "20s", "__range": "1h"}
-        return re.sub(r"\$(\w+)", lambda match: chosen[match[1]], expression)
+        chosen = {"job": ".+", "instance": ".+", "rank": ".+", "namespace": ".*", "run": run}
+        chosen |= {"__rate_interval": "2m", "__range": "1h"}
+        return re.sub(r"\$([a-z_]+)", lambda match: chosen[match[1]], expression)
 
     def has_data(expression, instant):
         if instant:
@@ -137,19 +138,24 @@ def test_every_dashboard_query_returns_data(stack, jobs, board):
         assert time.monotonic() < deadline, f"no data for {list(empty)}"
         time.sleep(1)
     for name, variable in variables(board).items():
-        if variable["type"] == "query":
+        # Only Kubernetes has namespaces.
+        if variable["type"] == "query" and name != "namespace":
             series = re.fullmatch(rf"label_values\((.*), {name}\)", variable["query"])[1]
             assert stack.api(f"label/{name}/values", **{"match[]": filled(series, "gpu")})
 
 
-def test_the_fleet_ranks_the_worst_first(stack, jobs):
+def test_the_fleet_gives_real_jobs_their_verdicts(stack, jobs):
     health = next(query for where, query, _ in queries(BOARDS["fleet"]) if where == "Runs A")
-    expected = {"gpu": 3, "llama-ft": 2, "healthy": 0, "healthy-pushed": 0}
+    health = re.sub(r"\$(job|instance|namespace)", ".*", health)
+    overrides = panels(BOARDS["fleet"])[0]["fieldConfig"]["overrides"]
+    (words,) = (each["value"][0]["options"] for o in overrides for each in o["properties"] if each["id"] == "mappings")
+    expected = {"crash-found": "failed", "gpu": "findings: critical", "llama-ft": "findings: warning"}
+    expected |= dict.fromkeys(("healthy", "healthy-pushed"), "running")
 
-    def ranking():
-        return {labels["run"]: level for labels, level in stack.query(re.sub(r"\$(job|instance)", ".+", health))}
+    def verdicts():
+        return {labels["run"]: words[f"{level:.0f}"]["text"] for labels, level in stack.query(health)}
 
-    wait_for(lambda: expected.items() <= ranking().items(), PATIENCE)
+    wait_for(lambda: expected.items() <= verdicts().items(), PATIENCE)
 
 
 def test_healthy_jobs_send_nothing_during_or_after(stack, jobs):

@@ -77,7 +77,7 @@ def everything_known(gpus=1):
         parameters=18,
         optimizer_coverage=0.75,
         sparsity=0.25,
-        host=HostMemory(201, 202, 203, 204, 205, "machine"),
+        host=HostMemory(201, 202, 203, 204, 205, "machine", 206),
         memory=tuple(MemoryUse(place, category, 19) for place in places for category in get_args(MemoryCategory)),
     )
     return {

@@ -50,6 +50,7 @@ def test_each_figure_goes_to_its_own_metric():
         "cuda_limit_bytes": 110,
         "host_used_bytes": 201,
         "host_limit_bytes": 205,
+        "host_others_bytes": 206,
         "gpu_memory_capacity_bytes": 301,
         "gpu_memory_used_bytes": 302,
         "gpu_power_watts": 305.5,
@@ -124,3 +125,11 @@ def test_the_docs_list_exactly_the_metrics():
     rows = [line.split("|")[1] for line in (ROOT / "docs/metrics.md").read_text().splitlines() if line[:3] == "| `"]
     assert set(re.findall(r"`gradwatch_(\w+)", "".join(rows))) == set(HELP)
     assert all(name.replace("cuda_", "device_") in HELP for name in HELP)
+
+
+def test_each_finding_that_alerts_comes_with_its_whole_fix():
+    long = replace(finding(), fix="call this " * 40)
+    text = text_of(Watched(findings=(long, finding(severity="info"), finding(subject="old", resolved_step=3))))
+    (fix,) = (sample.labels for sample in samples(text) if sample.name == "gradwatch_finding_fix_info")
+    assert fix.pop("fix") == long.fix
+    assert values(text, "gradwatch_finding_info", **fix) == [1]

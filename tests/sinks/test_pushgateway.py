@@ -76,16 +76,66 @@ def test_ranks_models_and_awkward_names_keep_apart(gateway, caplog):
 
 def test_rank_zero_deletes_abandoned_groups_but_not_other_jobs(gateway, monkeypatch):
     assert get(f"{gateway}/metrics/job/backup", method="PUT", body=b"backups 1\n")[0] < 300
-    with pushing(Watched(AWKWARD, rank=1), gateway), pushing(Watched("sweeper"), gateway) as sweeper:
+    with pushing(Watched(AWKWARD, rank=1), gateway), pushing(Watched("sweeper"), gateway):
         arrives(gateway, "gradwatch_steps_total", run=AWKWARD_LABEL)
         arrives(gateway, "gradwatch_steps_total", run="sweeper")
         # At the shipped age, a whole sweep takes nothing.
-        assert sweeper._sweep(gateway_client.GatewayClient(gateway))
+        ages = pushgateway.ABANDONED_SECONDS, pushgateway.REPLACED_SECONDS
+        pushgateway.sweep(gateway_client.GatewayClient(gateway), *ages)
         assert len(values(scrape(gateway), "gradwatch_steps_total")) == 2
     monkeypatch.setattr(pushgateway, "ABANDONED_SECONDS", -5.0)
     with pushing(Watched("later"), gateway):
         wait_for(lambda: not values(scrape(gateway), "push_time_seconds", run=AWKWARD_LABEL))
     assert values(scrape(gateway), "backups") == [1]
+
+
+def test_a_group_goes_sooner_once_a_restart_has_replaced_it(gateway):
+    client = gateway_client.GatewayClient(gateway)
+    for instance, namespace in (("crashed", "a"), ("namesake", "b"), ("outside", ""), ("restarted", "a")):
+        group = {"instance": instance, "run": "job", "rank": "0", "model": "Net", "namespace": namespace}
+        client.put(group, b"gradwatch_steps_total 1\n")
+
+    def left(abandoned, replaced):
+        pushgateway.sweep(client, abandoned, replaced)
+        return {group["instance"] for group, _ in client.ages()}
+
+    assert left(600, 300) == {"crashed", "namesake", "outside", "restarted"}
+    assert left(600, -5) == {"namesake", "outside", "restarted"}
+    assert left(-5, -5) == set()
+
+
+def test_a_slow_listing_holds_up_neither_a_finding_nor_the_last_push(caplog):
+    pushes, listing, over = [], threading.Event(), threading.Event()
+
+    def answer(method, path, headers, body):
+        if method == "GET":
+            listing.set()
+            over.wait(60)
+        else:
+            pushes.append(body)
+        return 200, ""
+
+    watch = Watched()
+    with http_server(answer) as url:
+        try:
+            with pushing(watch, url):
+                assert listing.wait(60)
+                watch.set(state="failed", findings=(finding(),))
+            wait_for(lambda: all(thread.name != "gradwatch-sweep" for thread in threading.enumerate()), 30)
+        finally:
+            over.set()
+    assert values(pushes[-1], "gradwatch_finding_info") == [1]
+    assert caplog.messages == []
+
+
+def test_a_pod_pushes_its_own_namespace(gateway, monkeypatch, tmp_path):
+    (tmp_path / "namespace").write_text("speech")
+    monkeypatch.setattr(pushgateway, "_NAMESPACE_FILE", tmp_path / "namespace")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes")
+    for variable, namespace in (("", "speech"), ("vision", "vision")):
+        monkeypatch.setenv("POD_NAMESPACE", variable)
+        with pushing(Watched(), gateway):
+            assert arrives(gateway, "gradwatch_steps_total", namespace=namespace) == [0]
 
 
 def test_a_gateway_that_hangs_holds_up_neither_a_finding_nor_the_exit(caplog, monkeypatch):

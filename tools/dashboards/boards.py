@@ -5,84 +5,83 @@ from grafana_foundation_sdk.builders.table import Panel as Table
 
 from gradwatch.rules import RULES
 from tools.dashboards.parts import Panel, board, figure, graph, linked_to_runs, listing, stacked, worded
-from tools.dashboards.queries import ALL_RUNS, CHOSEN_RANKS, ONE_RUN, Scope
+from tools.dashboards.queries import ALL_RUNS, CHOSEN_RANKS, ONE_RUN, RUN, Scope
+from tools.dashboards.verdict import CULPRIT, VALUES, VERDICTS, down, running, verdict
 
 SEVERITY_COLORS = {"critical": ("critical", "red"), "warning": ("warning", "orange"), "info": ("info", "blue")}
-RED_FROM_ONE = {None: "green", 1: "red"}
-ORANGE_FROM_ONE = {None: "green", 1: "orange"}
-RUNNING = 'state="running"'
-NEEDED_PROBES = 'probe!="saved_tensors"'
-DESYNC_KINDS = "|".join(rule.kind.name for rule in RULES if rule.kind.family == "desync")
+DESYNC_KINDS, HEALTH_KINDS = (
+    "|".join(rule.kind.name for rule in RULES if rule.kind.family == family) for family in ("desync", "health")
+)
 
 
 def fleet() -> Dashboard:
     runs = ALL_RUNS
-    running = f"{runs.now('state', RUNNING)} == 1"
-    critical, warning = (runs.now("findings_active", f'severity="{level}"') for level in ("critical", "warning"))
-    # `or` keeps a run's first match, so the order is the ranking.
-    worst = (
-        f"group by (run) ({critical} > 0) * 3 or group by (run) ({warning} > 0) * 2"
-        f" or group by (run) ({runs.now('probe_up', NEEDED_PROBES)} == 0)"
-        f" or group by (run) ({runs.now('world_size')}) * 0"
-    )
-    table = listing(
-        "Runs",
-        "Every run that reports now, worst first. Click a name to open it.",
-        ["run"],
-        {
-            "Health": ("none", worst),
-            "Ranks running": ("none", f"count by (run) (group by (run, rank) ({running}))"),
-            "Memory runs out in": ("s", f"min by (run) ({runs.now('memory_time_left_seconds')})"),
-            "Retained graphs": ("short", f"max by (run) ({runs.now('retained_graphs')})"),
-            "Step time": ("s", f"max by (run) ({runs.step_seconds()})"),
-            "Idle for": ("s", f"max by (run) (min by (run, rank) ({runs.now('idle_seconds')}))"),
-        },
-        height=10,
-    )
-    health = {3: ("critical", "red"), 2: ("warning", "orange"), 1: ("a probe is off", "yellow"), 0: ("ok", "green")}
+    critical, warning = (runs.now("finding_info", f'severity="{level}"') for level in ("critical", "warning"))
+    counts = {
+        "Down": ("Runs that failed, were killed or are stalled.", down(runs), {1: "red"}),
+        "Critical": ("Runs whose training is wrong or will die.", critical, {1: "red"}),
+        "Warning": ("Runs that waste memory or are likely wrong.", warning, {1: "orange"}),
+        "Running": ("Runs with a rank that is running.", running(runs), {}),
+    }
+    data = runs.fresh(f"""rate({runs.raw("phase_seconds_total", 'phase="data"')}[$__rate_interval])""")
     by_run = {
         "Retained graphs": ("Healthy runs stay at 0 to 2.", "short", runs.now("retained_graphs")),
-        "GPU memory": ("Allocated on the fullest device of each run.", "bytes", runs.now("device_allocated_bytes")),
+        "Device memory": ("Allocated on each run's fullest accelerator.", "bytes", runs.now("device_allocated_bytes")),
         "Host memory": ("The largest rank of each run, with its workers.", "bytes", runs.now("host_used_bytes")),
+        "Waiting for data": ("Share of the time, on the rank that waits most.", "percentunit", data),
+        "Saved for backward": ("By the rank that saves most.", "bytes", runs.now("saved_tensor_bytes")),
     }
+    alerting = runs.now("finding_info", 'severity!="info"')
     rows: dict[str, list[Panel]] = {
         "Now": [
-            figure("Running", "Runs with a rank that is running.", "none", _count_runs(running)),
-            figure(
-                "Critical",
-                "Runs whose training is wrong or will die.",
-                "none",
-                _count_runs(f"{critical} > 0"),
-                colors=RED_FROM_ONE,
+            linked_to_runs(_verdicts("Runs", "Every run of the last hour, worst first. Click a name or a rank.", runs)),
+            *(
+                figure(title, description, "none", _count_runs(series), colors=colors).span(5)
+                for title, (description, series, colors) in counts.items()
             ),
-            figure(
-                "Warning",
-                "Runs that waste memory or are likely wrong.",
-                "none",
-                _count_runs(f"{warning} > 0"),
-                colors=ORANGE_FROM_ONE,
-            ),
-            _time_left(runs),
-            linked_to_runs(worded(table, "Health", health)),
-            linked_to_runs(_findings(runs, ["run"], 'severity!="info"')),
+            _time_left(runs).span(4),
+            linked_to_runs(_findings(runs, ["run", "namespace"], 'severity!="info"')),
         ],
         "Trends": [
-            graph(title, description, unit, {"{{run}}": f"max by (run) ({series})"})
-            for title, (description, unit, series) in by_run.items()
+            graph(
+                "Runs by kind of finding",
+                "Runs with a warning or worse. Many at once point to code that they share.",
+                "none",
+                {"{{kind}}": f"count by (kind) (group by ({RUN}, kind) ({alerting}))"},
+            ),
+            *(
+                graph(title, description, unit, {"{{run}} {{namespace}}": f"max by ({RUN}) ({series})"})
+                for title, (description, unit, series) in by_run.items()
+            ),
         ],
     }
     return board("Fleet", "All training runs, worst first.", runs, rows)
 
 
+def _verdicts(title: str, description: str, runs: Scope) -> Table:
+    columns = {
+        "Health": ("none", verdict(runs)),
+        "Ranks running": ("none", f"count by ({RUN}) (group by ({RUN}, rank) ({running(runs)}))"),
+        "Memory runs out in": ("s", f"min by ({RUN}) ({runs.now('memory_time_left_seconds')})"),
+        "Retained graphs": ("short", f"max by ({RUN}) ({runs.now('retained_graphs')})"),
+        "Step time": ("s", f"max by ({RUN}) ({runs.step_seconds()})"),
+        "Idle for": ("s", f"max by ({RUN}) (min by ({RUN}, rank) ({runs.now('idle_seconds')}))"),
+    }
+    details = ["rank", *CULPRIT.split(", ")]
+    table = listing(title, description, ["run", "namespace"], columns, details=details, height=10)
+    return worded(table, "Health", {VALUES[name]: (name, color) for name, color in VERDICTS.items()})
+
+
 def run() -> Dashboard:
     rows: dict[str, list[Panel]] = {
         "Findings": _summary(),
+        "Learning": _learning(),
         "Memory": _memory(),
         "Device allocator": _allocator(),
         "Autograd graph": _graphs(),
         "Speed": _speed(),
         "Profile": _profile(),
-        "GPU": _gpu(),
+        "NVIDIA GPU": _gpu(),
         "Ranks compared": _ranks(),
     }
     return board("Run", "One run: what is wrong, and the curves behind it.", CHOSEN_RANKS, rows)
@@ -115,12 +114,7 @@ def pruning() -> Dashboard:
                 "percentunit",
                 {"{{model}}": f"min by (model) ({ranks.now('sparsity_ratio')})"},
             ),
-            graph(
-                "Optimizer coverage",
-                "Share of trainable elements that an optimizer updates. It should not fall after pruning.",
-                "percentunit",
-                {"{{model}}": f"min by (model) ({ranks.now('optimizer_coverage_ratio')})"},
-            ),
+            _coverage(),
             graph(
                 "Shapes across DDP ranks",
                 "Different sets of parameter shapes. More than 1 for long means that the ranks pruned differently.",
@@ -134,7 +128,7 @@ def pruning() -> Dashboard:
 
 def _count_runs(series: str) -> str:
     # None out of some runs is 0; with no run at all it is unknown.
-    return f"count(group by (run) ({series})) or group({ALL_RUNS.now('world_size')}) * 0"
+    return f"count(group by ({RUN}) ({series})) or group({ALL_RUNS.now('world_size')}) * 0"
 
 
 def _time_left(scope: Scope) -> Panel:
@@ -143,7 +137,7 @@ def _time_left(scope: Scope) -> Panel:
         "The soonest that a device or host reaches its limit at the present rate.",
         "s",
         f"min({scope.now('memory_time_left_seconds')})",
-        colors={None: "red", 3600: "orange", 86400: "green"},
+        colors={0: "red", 3600: "orange", 86400: "green"},
         absent="no forecast",
     )
 
@@ -154,12 +148,16 @@ def _findings(scope: Scope, leading: list[str], *matchers: str) -> Table:
     by = ", ".join(labels)
     seen = f"max_over_time({scope.raw('finding_info', *matchers)}[$__range])"
     state = f"group by ({by}) ({scope.now('finding_info', *matchers)}) or group by ({by}) ({seen}) * 0"
-    columns = {"State": ("none", state)}
+    fixes = f"max_over_time({scope.raw('finding_fix_info', *matchers)}[$__range])"
+    # The second part matches the findings that come without a fix.
+    fix = f"(topk by ({by}) (1, group by ({by}, fix) ({fixes})) or on ({by}) group by ({by}) ({seen}))"
+    columns = {"State": ("none", f"({state}) * on ({by}) group_left (fix) {fix}")}
     if "rank" not in labels:
         columns["Ranks"] = ("none", f"count by ({by}) (group by ({by}, rank) ({seen}))")
-    description = "Findings in the time range, so that a crashed run keeps its own. The job's log has each one's fix."
-    table = listing("Findings", description, labels, columns).no_value("none")
+    description = "Findings in the time range, so that a crashed run keeps its own. The job's log has each in full."
+    table = listing("Findings", description, labels, columns, details=["fix"])
     states = {1: ("open", "orange"), 0: ("resolved, or the run ended", "transparent")}
+    table.no_value("none")
     return worded(worded(table, "severity", SEVERITY_COLORS), "State", states)
 
 
@@ -171,6 +169,7 @@ def _largest(title: str, description: str, unit: str, metrics: dict[str, str]) -
 def _summary() -> list[Panel]:
     ranks = CHOSEN_RANKS
     return [
+        _verdicts("Verdict", "Over all ranks, if the run was seen in the last hour.", ONE_RUN).height(4),
         _findings(ranks, ["rank"]),
         _time_left(ranks),
         figure(
@@ -178,7 +177,7 @@ def _summary() -> list[Panel]:
             "Graphs of earlier steps that are still alive. Healthy runs stay at 0 to 2.",
             "short",
             f"max({ranks.now('retained_graphs')})",
-            colors={None: "green", 3: "orange"},
+            colors={3: "orange"},
             last_known=True,
         ),
         figure("Idle for", "Time since a forward, backward or step.", "s", f"min({ranks.now('idle_seconds')})"),
@@ -187,25 +186,65 @@ def _summary() -> list[Panel]:
             "Probes that cannot see. Their faults go unreported.",
             "none",
             f"sum(1 - min by (probe) ({ranks.now('probe_up')}))",
-            colors=ORANGE_FROM_ONE,
+            colors={1: "orange"},
             last_known=True,
         ),
     ]
 
 
-def _memory() -> list[Panel]:
+def _learning() -> list[Panel]:
+    ranks = CHOSEN_RANKS
+    health = ranks.now("findings_active", f'kind=~"{HEALTH_KINDS}"')
     return [
-        _against_limit("GPU memory", 'device!="cpu"', "rank, device", "device_allocated_bytes", "device_limit_bytes"),
-        _against_limit("Host memory", 'device="cpu"', "rank", "host_used_bytes", "host_limit_bytes"),
+        graph(
+            "Health findings",
+            "Ranks whose weights are NaN, are not moving, get no gradient or get old ones. Resume from before a rise.",
+            "none",
+            {"{{kind}}": f"sum by (kind) (max by (kind, rank) ({health}) > bool 0)"},
+            width=12,
+        ),
+        _coverage().span(12),
     ]
 
 
-def _against_limit(title: str, device: str, by: str, used_metric: str, limit_metric: str) -> Panel:
+def _coverage() -> Panel:
+    return graph(
+        "Optimizer coverage",
+        "Share of trainable elements that an optimizer updates. It should not fall after pruning.",
+        "percentunit",
+        {"{{model}}": f"min by (model) ({CHOSEN_RANKS.now('optimizer_coverage_ratio')})"},
+    )
+
+
+def _memory() -> list[Panel]:
     ranks = CHOSEN_RANKS
-    used, limit = (f"max by ({by}) ({ranks.now(metric)})" for metric in (used_metric, limit_metric))
+    own = f"max by (rank) ({ranks.now('host_used_bytes')})"
+    # Older agents do not say what others take, but the run's other ranks on the same host are most of it.
+    hosted = f"""label_replace({ONE_RUN.now("host_used_bytes")}, "host", "$1", "instance", "(.*):.*")"""
+    by_host = f"max by (host, rank) ({hosted})"
+    peers = f"max by (rank) (sum by (host) ({by_host}) - on (host) group_right () {by_host}) and on (rank) {own}"
+    others = f"(max by (rank) ({ranks.now('host_others_bytes')}) or {peers})"
+    allocated = f"max by (rank, device) ({ranks.now('device_allocated_bytes')})"
+    return [
+        _against_limit("Device memory", 'device!="cpu"', "rank, device", allocated, "device_limit_bytes", {}),
+        _against_limit(
+            "Host memory",
+            'device="cpu"',
+            "rank",
+            f"({own} + {others})",
+            "host_limit_bytes",
+            {"other ranks and processes": f"max({others})"},
+        ),
+    ]
+
+
+def _against_limit(title: str, device: str, by: str, used: str, limit_metric: str, more: dict[str, str]) -> Panel:
+    ranks = CHOSEN_RANKS
+    limit = f"max by ({by}) ({ranks.now(limit_metric)})"
     time_left = f"min by ({by}) ({ranks.now('memory_time_left_seconds', device)})"
     lines = {
         "{{category}}": f"max by (category) ({ranks.now('memory_bytes', device)})",
+        **more,
         "in use": f"max({used})",
         "forecast for an hour later": f"max({used} + ({limit} - {used}) * clamp_max(3600 / {time_left}, 1))",
         "limit": f"min({limit})",
@@ -292,7 +331,8 @@ def _speed() -> list[Panel]:
 
 def _profile() -> list[Panel]:
     ranks = CHOSEN_RANKS
-    per_step = f"{ranks.rate('phase_seconds_total')} / ignoring (phase) group_left ({ranks.rate('steps_total')} > 0)"
+    steps = f"({ranks.rate('steps_total')} > 0)"
+    per_step = f"{ranks.rate('phase_seconds_total')} / ignoring (phase) group_left () {steps}"
     by_host = graph(
         "Time by phase, on the host",
         "Of a step, averaged over the chosen ranks. An accelerator's work shows in whichever phase waits for it.",
@@ -334,15 +374,19 @@ def _spread(series: str) -> dict[str, str]:
 def _ranks() -> list[Panel]:
     ranks = CHOSEN_RANKS
     compared = {
-        "GPU memory by rank": ("bytes", ranks.now("device_allocated_bytes")),
+        "Device memory by rank": ("bytes", ranks.now("device_allocated_bytes")),
         "Host memory by rank": ("bytes", ranks.now("host_used_bytes")),
         "Retained graphs by rank": ("short", ranks.now("retained_graphs")),
         "Step time by rank": ("s", ranks.step_seconds()),
         "Idle time by rank": ("s", ranks.now("idle_seconds")),
         "Parameters by rank": ("short", ranks.now("parameters")),
     }
-    description = "The 16 highest of the chosen ranks. Look for one that leaves the others."
+    description = "The eight highest and the eight lowest of the chosen ranks. Look for one that leaves the others."
     return [
-        graph(title, description, unit, {"rank {{rank}}": f"topk(16, max by (rank) ({series}))"})
+        graph(title, description, unit, {"rank {{rank}}": _extremes(f"max by (rank) ({series})")})
         for title, (unit, series) in compared.items()
     ]
+
+
+def _extremes(series: str) -> str:
+    return f"topk(8, {series}) or bottomk(8, {series})"

@@ -3,10 +3,11 @@
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
 from tools.dashboards.boards import fleet, pruning, run
+from tools.dashboards.runbook import runbook
 
 
 def render(notice: str) -> dict[str, str]:
-    boards = {f"{board.__name__}.json": board().build() for board in (fleet, run, pruning)}
+    boards = {f"{board.__name__}.json": board().build() for board in (fleet, run, pruning, runbook)}
     files = {
         f"dashboards/{name}": JSONEncoder(sort_keys=True, indent=2).encode(board) + "\n"
         for name, board in boards.items()

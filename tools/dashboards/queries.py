@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-WATCH = "instance, run, rank, model"
+RUN = "namespace, run"
+WATCH = f"{RUN}, instance, rank, model"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,6 @@ def _either(metric: str, query: Callable[[str], str]) -> str:
     return f"({query(metric)} or {query(metric.replace('device_', 'cuda_', 1))})"
 
 
-ALL_RUNS = Scope('job=~"$job", instance=~"$instance"')
+ALL_RUNS = Scope('job=~"$job", instance=~"$instance", namespace=~"$namespace"')
 ONE_RUN = Scope(f'{ALL_RUNS.matchers}, run="$run"')
 CHOSEN_RANKS = Scope(f'{ONE_RUN.matchers}, rank=~"$rank"')

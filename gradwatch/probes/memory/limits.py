@@ -37,15 +37,17 @@ class Limits:
         limits = [Limit("stated", self._stated, 0)] if self._stated else []
         for version, folder in self._groups:
             limit_file, usage_file, droppable = _FILES[version]
-            limit = _read(folder / limit_file).strip()
+            stats = dict(line.partition(" ")[::2] for line in _read(folder / "memory.stat").splitlines())
+            # A container sees no group above its own, but version 1 gives the least of their limits here.
+            figures = _read(folder / limit_file).strip(), stats.get("hierarchical_memory_limit", "")
             # No limit is "max" in version 2, and a huge number in version 1.
-            if limit.isdigit() and int(limit) <= machine.total:
+            limit = min((int(figure) for figure in figures if figure.isdigit()), default=None)
+            if limit is not None and limit <= machine.total:
                 usage = _read(folder / usage_file).strip()
-                stats = dict(line.partition(" ")[::2] for line in _read(folder / "memory.stat").splitlines())
                 # Without the statistics the usage is mostly page cache, and says nothing.
                 known = usage.isdigit() and droppable[1] in stats
                 charged = int(usage) - sum(int(stats.get(name, 0)) for name in droppable) if known else 0
-                limits.append(Limit("cgroup", int(limit), max(0, charged - used)))
+                limits.append(Limit("cgroup", limit, max(0, charged - used)))
         limits.append(Limit("machine", machine.total, max(0, machine.total - machine.available - used)))
         return min(limits, key=lambda limit: limit.bytes - limit.others)
 

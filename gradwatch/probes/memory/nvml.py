@@ -22,15 +22,22 @@ class Nvml:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         # Both are replaced whole, so that other threads need no lock.
-        self._uuids: dict[str, str | None] = {}
+        self._uuids: dict[str, str] = {}
         self._readings: tuple[GpuReading, ...] = ()
         self._answered = 0.0
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
     def follow(self, uuids: dict[str, str | None]) -> None:
-        self._uuids = uuids
-        if self._thread is None:
+        self._uuids = {device: uuid for device, uuid in uuids.items() if uuid}
+        if len(self._uuids) < len(uuids):
+            # The probe does not count as off, since that alerts, and nothing in the job could mend it.
+            self._guard.say_once(
+                "no uuid",
+                "this torch does not give a GPU's UUID, so there are no readings from NVML (utilisation, "
+                "temperature, other processes' memory); allocator statistics are unaffected",
+            )
+        if self._uuids and self._thread is None:
             self._answered = time.monotonic()
             self._thread = threading.Thread(
                 target=self._guard.run, args=("nvml", self._run), name="gradwatch-nvml", daemon=True
@@ -84,10 +91,10 @@ class _Driver:
         self._nvml = pynvml
         self._handles: dict[str, Any] = {}
 
-    def read(self, device: str, uuid: str | None) -> GpuReading | str:
+    def read(self, device: str, uuid: str) -> GpuReading | str:
         """A reading, or why there is none."""
         nvml = self._nvml
-        handle = self._handle(uuid) if uuid else None
+        handle = self._handle(uuid)
         if handle is None:
             # NVML's indices need not be CUDA's, so a guess could show another job's GPU.
             return f"NVML knows no device with the UUID of {device}"

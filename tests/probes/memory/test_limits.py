@@ -64,6 +64,13 @@ def test_kubernetes_v1_mounts_the_containers_group_as_the_root(tightest):
     assert tightest("4:memory:/kubepods/pod1/abc", mount, files) == Limit("cgroup", 8 * GiB, 0)
 
 
+@pytest.mark.parametrize("own", [UNLIMITED_V1, 64 * GiB])
+def test_a_v1_container_has_the_limit_of_a_group_above_it_that_it_cannot_see(tightest, own):
+    mount = "40 22 0:36 /task/abc {} ro - cgroup cgroup rw,memory"
+    files = {"memory.limit_in_bytes": own, "memory.stat": f"hierarchical_memory_limit {8 * GiB}"}
+    assert tightest("4:memory:/task/abc", mount, files) == Limit("cgroup", 8 * GiB, 0)
+
+
 def test_a_crowded_pod_is_tighter_than_its_container(tightest):
     files = {
         "pod/main/memory.max": 16 * GiB,

@@ -44,10 +44,20 @@ def test_devices_are_matched_by_uuid_not_index(driver):
     assert up
 
 
-@pytest.mark.parametrize("uuid", [uuid_of(7), None])
-def test_an_unknown_device_is_not_guessed(driver, caplog, uuid):
-    assert first_answer({"cuda:0": uuid}) == ([], False)
+def test_an_unknown_device_is_not_guessed(driver, caplog):
+    assert first_answer({"cuda:0": uuid_of(7)}) == ([], False)
     assert "no device with the UUID of cuda:0" in caplog.text
+
+
+def test_a_torch_that_gives_no_uuid_has_no_probe_to_be_off(driver, caplog):
+    guard = Guard()
+    probe = nvml.Nvml(guard)
+    for _ in range(2):
+        probe.follow({"cuda:0": None})
+    probe.close()
+    assert (probe.readings(), guard.probes) == ((), {})
+    (message,) = caplog.messages
+    assert "does not give a GPU's UUID" in message
 
 
 @pytest.mark.parametrize("variables", FIELDS, ids=lambda variables: variables[0])

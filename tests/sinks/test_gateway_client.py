@@ -1,0 +1,124 @@
+"""Proxies. The gateway's name resolves only as each test says, and always to loopback."""
+
+import base64
+import os
+import socket
+import ssl
+import subprocess
+import threading
+
+import pytest
+
+from gradwatch.sinks.gateway_client import GatewayClient, GatewayError
+from tests.sinks.parts import address, reserve
+from tests.sinks.servers import http_server
+from tests.support import program
+
+GROUP = {"instance": "node:1", "run": "job", "rank": "0", "model": "Net"}
+LOGIN = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
+
+
+@pytest.fixture(autouse=True)
+def names(monkeypatch):
+    """The names that resolve."""
+    known, resolve = {"127.0.0.1"}, socket.getaddrinfo
+
+    def only_known(host, *arguments, **keywords):
+        if host not in known:
+            raise socket.gaierror("no such name")
+        return resolve("127.0.0.1", *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_known)
+    for variable in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(variable)
+    return known
+
+
+@pytest.fixture
+def proxied(monkeypatch):
+    """The requests that reach a proxy, which refuses those for /refused."""
+    requests = []
+
+    def answer(method, path, headers, body):
+        requests.append((path.partition("/metrics")[0], headers["Proxy-Authorization"], body))
+        return (502, "no route") if "/refused" in path else (200, "")
+
+    with http_server(answer) as url:
+        monkeypatch.setenv("http_proxy", url.replace("//", "//me:hunter2@"))
+        yield requests
+
+
+def test_a_gateway_that_only_the_proxy_reaches(proxied):
+    GatewayClient("http://gateway.test:9091").put(GROUP, b"a 1")
+    assert proxied == [("http://gateway.test:9091", LOGIN, b"a 1")]
+
+
+def test_a_gateway_within_reach_is_not_proxied_even_when_it_refuses(proxied, names):
+    names.add("gateway.test")
+    statuses = [200, 400]
+    with http_server(lambda *_: (statuses.pop(0), "")) as url:
+        client = GatewayClient(url.replace("127.0.0.1", "gateway.test"))
+        client.put(GROUP, b"")
+        with pytest.raises(GatewayError, match=r"^HTTP 400$"):
+            client.put(GROUP, b"")
+    assert proxied == []
+
+
+def test_no_proxy_and_loopback_are_left_out(proxied, monkeypatch):
+    monkeypatch.setenv("no_proxy", "other,.test")
+    with reserve() as down:
+        for url in ("http://gateway.test", f"http://{address(down)}"):
+            with pytest.raises(GatewayError):
+                GatewayClient(url).put(GROUP, b"")
+    assert proxied == []
+
+
+def test_both_causes_are_given(proxied):
+    with pytest.raises(GatewayError, match=r"^no such name; through the proxy: HTTP 502 no route$"):
+        GatewayClient("http://gateway.test/refused").put(GROUP, b"")
+
+
+@pytest.mark.parametrize("proxy", ["socks5://me:hunter2@127.0.0.1:1", "http://me:hunter2", "http://["])
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(monkeypatch, proxy):
+    monkeypatch.setenv("http_proxy", proxy)
+    with pytest.raises(GatewayError, match=r"through the proxy: its variable must be of the form http://HOST:PORT$"):
+        GatewayClient("http://gateway.test").put(GROUP, b"")
+
+
+@pytest.mark.parametrize("certified", ["gateway.test", "other.test"])
+def test_https_goes_through_a_tunnel_and_checks_the_gateways_name(monkeypatch, certified):
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key -out certificate -subj /CN=x"
+    command = [program("openssl"), *make.split(), "-addext", f"subjectAltName=DNS:{certified}"]
+    subprocess.run(command, check=True, capture_output=True)
+    monkeypatch.setenv("SSL_CERT_FILE", "certificate")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("certificate", "key")
+    heard = []
+
+    def proxy_and_gateway(listener):
+        with listener.accept()[0] as plain:
+            heard.append(plain.recv(4096).decode())
+            plain.sendall(b"HTTP/1.0 200 Connection established\r\n\r\n")
+            try:
+                with context.wrap_socket(plain, server_side=True) as inner:
+                    heard.append(inner.recv(4096).decode())
+                    inner.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+            except OSError:
+                heard.append("refused")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("https_proxy", f"me:hunter2@{address(listener)}")
+        thread = threading.Thread(target=proxy_and_gateway, args=(listener,), daemon=True)
+        thread.start()
+        client = GatewayClient("https://gateway.test")
+        if certified == "gateway.test":
+            client.delete(GROUP)
+        else:
+            with pytest.raises(GatewayError, match="certificate verify failed"):
+                client.delete(GROUP)
+        thread.join(30)
+    outer, inner = heard
+    assert outer.startswith("CONNECT gateway.test:443 ")
+    assert LOGIN in outer
+    assert inner.startswith("DELETE /metrics/job/gradwatch/" if certified == "gateway.test" else "refused")
+    assert LOGIN not in inner
