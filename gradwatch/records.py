@@ -182,6 +182,8 @@ class HostMemory:
     workers: int | None = None
     limit_bytes: int | None = None
     limit_source: str | None = None
+    # What other processes take of that limit.
+    others_bytes: int | None = None
 
 
 MemoryCategory = Literal["parameters", "gradients", "optimizer", "buffers", "activations", "data", "retained", "other"]
