@@ -56,9 +56,8 @@ def _worker_index() -> int | None:
     multiprocessing = sys.modules.get("multiprocessing")
     process = multiprocessing.current_process() if multiprocessing else None
     target, arguments = getattr(process, "_target", None), getattr(process, "_args", ())
-    if getattr(target, "__module__", None) != "torch.multiprocessing.spawn" or len(arguments) < 2:
-        return None
-    return arguments[1] if isinstance(arguments[1], int) else None
+    is_spawned = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
+    return next((index for index in arguments[1:2] if is_spawned and isinstance(index, int)), None)
 
 
 def _group() -> tuple[int, int] | None:

@@ -20,7 +20,7 @@ trained: nn.Module = model
 if fate.startswith("replica"):
     # Only DDP replicas have their shapes compared. The two fates differ in theirs.
     model.append(nn.Conv2d(8, len(fate), 1))
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group("gloo", f"file://{os.path.abspath('store')}", rank=0, world_size=1)
     trained = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
