@@ -8,6 +8,7 @@ import os
 import random
 import statistics
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -81,11 +82,14 @@ def _work(name: str, tool: str, on_gpu: bool, pipe: Connection) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     workload = WORKLOADS[name]
-    loop = workload.build(importlib.import_module("tests.device.kit").open_device().name if on_gpu else "cpu")
-    with (OURS | PEERS)[tool](loop) as watched:
-        account = watched.own_account()
+    if workload.on_stand_in:
+        os.environ["STAND_IN"] = "cuda"
+    on_device = on_gpu or workload.on_stand_in
+    loop = workload.build(importlib.import_module("tests.device.kit").open_device().name if on_device else "cpu")
+
+    def turns(started: float) -> Iterator[int]:
+        account = wall_seconds = 0.0
         pipe.send(None)
-        started, wall_seconds = time.process_time(), 0.0
         while (order := pipe.recv_bytes()) != b"end":
             if order == b"read":
                 spent, before, account = time.process_time() - started, account, watched.own_account()
@@ -93,9 +97,12 @@ def _work(name: str, tool: str, on_gpu: bool, pipe: Connection) -> None:
                 started, wall_seconds = time.process_time(), 0.0
             else:
                 turn_started = time.perf_counter()
-                for _ in range(workload.steps_per_turn):
-                    watched.step()
+                yield from range(workload.steps_per_turn)
                 if on_gpu:
                     loop.total.item()  # waits for the turn's kernels
                     wall_seconds += time.perf_counter() - turn_started
                 pipe.send_bytes(b"")
+
+    started = time.process_time()
+    with (OURS | PEERS)[tool](loop) as watched:
+        loop.drive(turns(started), watched.step)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,15 +15,45 @@ class Loop:
         self.model = model
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
         self.total = torch.zeros((), device=next(model.parameters()).device)
-        self._loss = loss
+        self.loss = loss
         self._leaks = leaks
 
     def step(self) -> None:
-        loss = self._loss()
+        loss = self.loss()
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
         self.total += loss if self._leaks else loss.detach()
+
+    def drive(self, turns: Iterator[int], step: Callable[[], None]) -> None:
+        """Takes a step for each item. `step` is this loop's own, as a tool has wrapped it."""
+        for _ in turns:
+            step()
+
+
+class Accumulating(Loop):
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        for _ in range(4):
+            self.loss().backward()
+        self.optimizer.step()
+
+
+class UnderLightning(Loop):
+    def drive(self, turns: Iterator[int], step: Callable[[], None]) -> None:
+        import lightning
+
+        loop = self
+
+        class Task(lightning.LightningModule):
+            def training_step(self, batch: int) -> Tensor:
+                return loop.loss()
+
+            def configure_optimizers(self) -> torch.optim.Optimizer:
+                return loop.optimizer
+
+        (task := Task()).model = self.model
+        lightning.Trainer(accelerator=self.total.device.type, devices=1, max_epochs=1, barebones=True).fit(task, turns)
 
 
 def mlp(device: str = "cpu", leaks: bool = False, width: int = 128, rows: int = 64) -> Loop:
@@ -36,11 +66,11 @@ def mlp(device: str = "cpu", leaks: bool = False, width: int = 128, rows: int = 
     return Loop(model.to(device), loss, leaks)
 
 
-def transformer(layers: int, device: str = "cpu") -> Loop:
+def transformer(layers: int, device: str = "cpu", kind: type[Loop] = Loop) -> Loop:
     """So narrow that the host's work is all there is, as when a GPU does the arithmetic."""
     model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(layers)))
     batch = partial(torch.randn, 2, 8, 16, device=device)
-    return Loop(model.to(device), lambda: (model(batch()) - batch()).square().mean())
+    return kind(model.to(device), lambda: (model(batch()) - batch()).square().mean())
 
 
 def distilgpt2(device: str) -> Loop:
@@ -59,17 +89,22 @@ def distilgpt2(device: str) -> Loop:
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[str], Loop]
-    # The first steps are sampled densely, and are timed apart.
+    # The first steps are sampled densely. They are timed apart, together with the tool's start.
     first_steps: int
     later_steps: int
     steps_per_turn: int
-    with_peers: bool = True
+    with_peers: bool = False
+    on_stand_in: bool = False
 
 
 WORKLOADS = {
-    "mlp": Workload(mlp, 512, 8192, 4),
-    "transformer": Workload(partial(transformer, 24), 64, 512, 1),
-    "distilgpt2": Workload(distilgpt2, 64, 64, 1, with_peers=False),
-    "transformer-x10": Workload(partial(transformer, 240), 64, 256, 1, with_peers=False),
-    "leak": Workload(partial(mlp, leaks=True), 512, 99_488, 4, with_peers=False),
+    "mlp": Workload(mlp, 512, 8192, 4, with_peers=True),
+    "transformer": Workload(partial(transformer, 24), 1000, 512, 1),
+    "transformer-peers": Workload(partial(transformer, 24), 64, 512, 1, with_peers=True),
+    "accumulation": Workload(partial(transformer, 24, kind=Accumulating), 64, 256, 1),
+    "lightning": Workload(partial(transformer, 24, kind=UnderLightning), 64, 512, 1),
+    "stand-in": Workload(partial(transformer, 24), 64, 256, 1, on_stand_in=True),
+    "distilgpt2": Workload(distilgpt2, 64, 64, 1),
+    "transformer-x10": Workload(partial(transformer, 240), 64, 256, 1),
+    "leak": Workload(partial(mlp, leaks=True), 512, 99_488, 4),
 }
