@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -25,6 +26,21 @@ torch.set_num_threads(1)
 messages._PATIENCE_SECONDS = 30
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish(session):
+    """Each search for a holder would otherwise go through every test file, and each collection through every import."""
+    for name in {item.module.__name__ for item in session.items}:
+        if name.rpartition(".")[2].startswith("test_"):
+            sys.modules.pop(name, None)
+            vars(sys.modules[name.rpartition(".")[0]]).pop(name.rpartition(".")[2], None)
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def own_module(request, monkeypatch):
+    monkeypatch.setitem(sys.modules, request.module.__name__, request.module)
 
 
 @pytest.fixture(autouse=True)

@@ -28,6 +28,11 @@ def shared(relative):
     return path
 
 
+def cases(usually, thoroughly):
+    """How many random cases a test tries. `THOROUGH=1` asks for the larger number."""
+    return thoroughly if os.environ.get("THOROUGH") == "1" else usually
+
+
 def needs_saved_tensors():
     from gradwatch.probes import private
 

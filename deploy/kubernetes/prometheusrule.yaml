@@ -121,11 +121,11 @@ spec:
               {{- else if eq $labels.kind "host_leak" }}piles up host memory
               {{- else }}leaks{{ end }} [{{ $labels.kind }}]
             description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
-            # Not a label, because new wording would then be a new alert. Agents that do not export it leave it empty.
+            # Not a label of the alert, because new wording would then be a new alert. Agents that do not export it leave it empty.
             fix: &fix >-
               {{ $rank := printf "namespace=%q, run=%q, rank=%q" $labels.namespace $labels.run $labels.rank }}
               {{- $finding := printf "kind=%q, subject=%q, location=%q" $labels.kind $labels.subject $labels.location }}
-              {{- with printf "last_over_time(gradwatch_finding_fix_info{%s, %s}[5m])" $rank $finding | query }}
+              {{- with printf "last_over_time(gradwatch_finding_info{%s, %s}[5m])" $rank $finding | query }}
               {{- sortByLabel "fix" . | first | label "fix" }}{{ end }}
             runbook: docs/runbook.md#gradwatchleak
             runbook_path: /d/gradwatch-runbook?viewPanel=1

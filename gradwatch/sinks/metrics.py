@@ -68,8 +68,7 @@ HELP = {
     "memory_growth_per_step_bytes": "Steady growth of a device's memory in each step.",
     "memory_time_left_seconds": "Time until a device's memory reaches its limit at the present rate.",
     "findings_active": "Open findings.",
-    "finding_info": "1 for each open finding, up to a cap.",
-    "finding_fix_info": "1 for each of those findings that alerts, with its fix.",
+    "finding_info": "1 for each open finding, with its fix, up to a cap.",
     "probe_up": "1 if the probe can see, 0 if it is off.",
     "overhead_seconds_total": "Time that the agent has spent on its own work.",
     "errors_total": "Errors inside the agent.",
@@ -208,9 +207,7 @@ def _findings(status: Status) -> Iterator[Sample]:
     for _, finding in sorted(ranked, key=lambda entry: entry[0])[:MOST_NAMED_FINDINGS]:
         labels = {"kind": finding.kind, "severity": finding.severity, "subject": label_value(finding.subject)}
         labels["location"] = label_value(finding.location or "")
-        yield "finding_info", labels, 1
-        if finding.severity != "info":
-            yield "finding_fix_info", {**labels, "fix": label_value(finding.fix, _LONGEST_FIX)}, 1
+        yield "finding_info", {**labels, "fix": label_value(finding.fix, _LONGEST_FIX)}, 1
 
 
 def _machine(status: Status) -> Iterator[Sample]:

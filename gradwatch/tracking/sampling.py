@@ -4,9 +4,10 @@ import math
 
 _FIRST_STEPS = 8
 _LONGEST_INTERVAL = 1024
-# A short run has few steps in which to show its faults. Sampling is dense until it has had these steps, and this time.
+# A short run has few steps in which to show its faults. Sampling is dense until it has had these steps, and this time,
+# which leaves a small model's first thousand steps to it even on a slow, busy machine.
 _SHORT_RUN_STEPS = 64
-_SHORT_RUN_SECONDS = 0.25
+_SHORT_RUN_SECONDS = 1.0
 
 
 class Sampler:

@@ -14,7 +14,7 @@ from gradwatch.probes import dynamo
 from gradwatch.records import ShapeChange
 from gradwatch.tracking.search import Searcher
 from tests.kit import counting_calls, loss_of, mlp, operators_run, replace_units, slice_units, step, train
-from tests.support import needs_saved_tensors
+from tests.support import cases, needs_saved_tensors
 
 
 def test_the_record_of_a_step(watched):
@@ -168,7 +168,7 @@ def play(events, sample_every):
     return records, sorted((each.kind, each.subject, each.step) for each in watch.findings)
 
 
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@settings(max_examples=cases(20, 50), deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(list(EVENTS)), min_size=1, max_size=5))
 def test_ordinary_steps_see_what_sampled_ones_do(events):
     (records, findings), (all_records, all_findings) = play(events, SELDOM), play(events, 1)

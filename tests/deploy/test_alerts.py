@@ -32,11 +32,12 @@ def running(rank=3, minutes=200, then="", **labels):
     )
 
 
-def found(kind, severity="warning", info="_ _ 1x60", start="7x62", subject="epoch_total", location="train.py:41"):
+def found(
+    kind, severity="warning", info="_ _ 1x60", start="7x62", subject="epoch_total", location="train.py:41", fix=FIX
+):
     """By default, a finding that opens in minute 2. `start` is the start time of the process that answers."""
-    labels = {"kind": kind, "severity": severity, "subject": subject, "location": location}
-    fix = series("finding_fix_info", info, fix=FIX, **labels)
-    return series("finding_info", info, **labels) + fix + series("start_time_seconds", start)
+    labels = {"kind": kind, "severity": severity, "subject": subject, "location": location, "fix": fix}
+    return series("finding_info", info, **labels) + series("start_time_seconds", start)
 
 
 def firing(name, summary, severity="warning", **labels):
@@ -153,7 +154,12 @@ def test_a_finding_that_opens_again_before_a_crash_is_held(check):
 
 def test_an_agent_that_exports_no_fix_still_alerts(check):
     alert = LEAK[0], {**LEAK[1], "exp_annotations": {**LEAK[1]["exp_annotations"], "fix": ""}}
-    check([each for each in found("graph_leak") if "fix_info" not in each["series"]], {2: alert})
+    check(found("graph_leak", fix=""), {2: alert})
+
+
+def test_a_fix_that_is_reworded_is_the_same_alert(check):
+    earlier, _ = found("graph_leak", info="1 1 stale", fix="zero it")
+    check([earlier, *found("graph_leak")], {2: LEAK, 9: LEAK})
 
 
 def test_a_subject_is_text_in_the_query_for_its_fix(check):

@@ -37,7 +37,7 @@ def test_grafanas_own_models_read_it_whole(board):
     def read_back(data):
         # The SDK fills in a placement wherever there is none.
         text = JSONEncoder().encode(models.Dashboard.from_json(data))
-        return json.loads(text, object_hook=lambda read: {k: v for k, v in read.items() if k != "placement"})
+        return json.loads(text, object_hook=lambda read: {k: v for k, v in read.items() if v != "inControlsMenu"})
 
     register_default_plugins()
     assert read_back(board) == board

@@ -14,7 +14,7 @@ import pytest
 from gradwatch.sinks.gateway_client import GatewayClient
 from gradwatch.sinks.metrics import render
 from tests.deploy.boards import BOARDS, panels, queries, variables
-from tests.sinks.parts import Watched, finding, job
+from tests.sinks.parts import Watched, everything_known, finding, job
 from tests.sinks.servers import Stack
 from tests.standins import fake_nvml
 from tests.support import ROOT, needs_saved_tensors, program, wait_for
@@ -127,9 +127,15 @@ def test_every_dashboard_query_returns_data(stack, jobs, board):
         result = stack.api("query_range", query=expression, start=time.time() - 60, end=time.time(), step=5)["result"]
         return any(math.isfinite(float(amount)) for series in result for _, amount in series["values"])
 
-    # Only DDP ranks have shapes to compare; the job on a GPU must fill everything else.
+    # Only DDP ranks have shapes to compare, and a faked GPU has no clock. Its job must fill everything else.
+    group = {"instance": "node:0", "run": "timed", "rank": "0", "model": "Net"}
+    timed = Watched("timed", 0, **{**everything_known(), "findings": ()}).status()
+    GatewayClient(stack.url("pushgateway")).put(group, render([timed], reports_end=True))
     empty = {
-        where: (filled(expression, "llama-ft" if "DDP" in where else "gpu"), instant)
+        where: (
+            filled(expression, "llama-ft" if "DDP" in where else "timed" if "on the device" in where else "gpu"),
+            instant,
+        )
         for where, expression, instant in queries(board)
     }
     deadline = time.monotonic() + PATIENCE

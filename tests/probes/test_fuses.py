@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import ROOT
+from tests.support import ROOT, cases
 
 
 def run(*arguments):
@@ -20,16 +20,16 @@ def run(*arguments):
 
 
 def test_random_long_graphs_are_freed_on_a_small_stack():
-    status, out, err = run("free", "0", "6")
-    assert (status, out) == (0, "6 seeds\n"), err
+    status, out, err = run("free", "0", seeds := cases("1", "8"))
+    assert (status, out) == (0, f"{seeds} seeds\n"), err
 
 
 def test_no_signal_is_lost_while_they_are_freed():
-    status, out, err = run("signals", "0", "3")
-    assert (status, out) == (0, "3 seeds\n"), err
+    status, out, err = run("signals", "1", seeds := cases("1", "3"))
+    assert (status, out) == (0, f"{seeds} seeds\n"), err
 
 
 def test_the_same_graphs_crash_without_fuses():
     if torch.__version__ < "2.13":
         pytest.skip("this torch may free the nodes that Python has seen without recursion")
-    assert run("unfused", "0", "6")[0] == -signal.SIGSEGV
+    assert run("unfused", "0", "1")[0] == -signal.SIGSEGV

@@ -12,6 +12,7 @@ from torch import nn
 import gradwatch
 from gradwatch.probes import rows
 from tests.kit import alarms, loss_of, mlp, replace_units, slice_units, step, train
+from tests.support import cases
 
 KEEP = [7, 1, 4, 10]
 OPTIMIZERS = {
@@ -356,7 +357,9 @@ ROUNDS = st.tuples(OPERATIONS, st.integers(0, 999), st.sampled_from(["nothing", 
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=cases(8, 40), deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(rounds=st.lists(ROUNDS, min_size=1, max_size=5))
 def test_a_fault_is_reported_exactly_when_there_is_one_and_resync_mends_it(make, rounds):
     torch.manual_seed(0)

@@ -11,6 +11,7 @@ from torch import nn
 
 import gradwatch
 from tests.kit import alarms
+from tests.support import cases
 
 WIDTH = 6
 
@@ -140,7 +141,9 @@ ROUND = st.tuples(
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-@settings(max_examples=30, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=cases(10, 30), deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(rounds=st.lists(ROUND, min_size=1, max_size=3))
 def test_the_next_steps_equal_those_of_a_twin_that_was_cut_by_hand(make, rounds):
     job, twin = Job(make, by_hand=False), Job(make, by_hand=True)

@@ -127,9 +127,7 @@ def test_the_docs_list_exactly_the_metrics():
     assert all(name.replace("cuda_", "device_") in HELP for name in HELP)
 
 
-def test_each_finding_that_alerts_comes_with_its_whole_fix():
+def test_each_finding_comes_with_its_whole_fix():
     long = replace(finding(), fix="call this " * 40)
-    text = text_of(Watched(findings=(long, finding(severity="info"), finding(subject="old", resolved_step=3))))
-    (fix,) = (sample.labels for sample in samples(text) if sample.name == "gradwatch_finding_fix_info")
-    assert fix.pop("fix") == long.fix
-    assert values(text, "gradwatch_finding_info", **fix) == [1]
+    text = text_of(Watched(findings=(long, finding(subject="old", resolved_step=3))))
+    assert [each.labels["fix"] for each in samples(text) if each.name == "gradwatch_finding_info"] == [long.fix]

@@ -6,6 +6,7 @@ import pytest
 
 from gradwatch.rules.memory import memory_exhaustion
 from gradwatch.tracking.trend import Trend
+from tests.support import cases
 from tests.tracking import traces
 
 MiB, GiB = 2**20, 2**30
@@ -22,12 +23,12 @@ def test_leaks_are_called_with_half_their_time_left_and_within_a_fifth():
     assert len(poor) <= 0.05 * len(SEEDS), poor
 
 
-def test_a_million_bounded_steps():
-    assert traces.first_warning(traces.make(5, leak=False, steps=1_000_000)) is None
+def test_a_long_bounded_run():
+    assert traces.first_warning(traces.make(5, leak=False, steps=cases(100_000, 1_000_000))) is None
 
 
-def test_a_leak_over_a_million_steps():
-    assert traces.is_good(*traces.score(traces.make(5, leak=True, steps=1_000_000)))
+def test_a_leak_over_a_long_run():
+    assert traces.is_good(*traces.score(traces.make(5, leak=True, steps=cases(100_000, 1_000_000))))
 
 
 def test_a_slow_leak_is_seen_in_bounded_memory():

@@ -148,9 +148,8 @@ def _findings(scope: Scope, leading: list[str], *matchers: str) -> Table:
     by = ", ".join(labels)
     seen = f"max_over_time({scope.raw('finding_info', *matchers)}[$__range])"
     state = f"group by ({by}) ({scope.now('finding_info', *matchers)}) or group by ({by}) ({seen}) * 0"
-    fixes = f"max_over_time({scope.raw('finding_fix_info', *matchers)}[$__range])"
-    # The second part matches the findings that come without a fix.
-    fix = f"(topk by ({by}) (1, group by ({by}, fix) ({fixes})) or on ({by}) group by ({by}) ({seen}))"
+    # One of them, if its wording has changed.
+    fix = f"topk by ({by}) (1, group by ({by}, fix) ({seen}))"
     columns = {"State": ("none", f"({state}) * on ({by}) group_left (fix) {fix}")}
     if "rank" not in labels:
         columns["Ranks"] = ("none", f"count by ({by}) (group by ({by}, rank) ({seen}))")
