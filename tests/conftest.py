@@ -28,6 +28,13 @@ messages._PATIENCE_SECONDS = 30
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left to finish alone."""
+    items.sort(
+        key=lambda item: not item.nodeid.startswith(("tests/test_stand_in", "tests/test_loops", "tests/trainers"))
+    )
+
+
 def pytest_collection_finish(session):
     """Each search for a holder would otherwise go through every test file, and each collection through every import."""
     for name in {item.module.__name__ for item in session.items}:
