@@ -16,6 +16,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; by default all")
     parser.add_argument("--rounds", type=int, default=3, help="sets of fresh processes for each workload")
     parser.add_argument("--no-peers", action="store_true", help="leave out TraceML, stormlog and torch.profiler")
+    parser.add_argument("--parts", action="store_true", help="also time gradwatch with one part after another cut out")
     parser.add_argument("--gpu", action="store_true", help="train on the GPU, or on the stand-in that $STAND_IN names")
     options = parser.parse_args()
     if unknown := set(options.names).difference(known):
@@ -25,7 +26,7 @@ def main() -> None:
         os.chdir(folder)
         for name in options.names or known:
             if name in WORKLOADS:
-                overhead.report(name, options.rounds, not options.no_peers, options.gpu)
+                overhead.report(name, options.rounds, not options.no_peers, options.parts, options.gpu)
             else:
                 process = multiprocessing.get_context("spawn").Process(target=LIMITS[name])
                 process.start()

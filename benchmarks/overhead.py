@@ -10,11 +10,11 @@ import statistics
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.watchers import OURS, PEERS
+from benchmarks.watchers import CUTS, OURS, PEERS
 from benchmarks.workloads import WORKLOADS
 
 
@@ -23,9 +23,9 @@ class Reading(NamedTuple):
     own_account: float
 
 
-def report(name: str, rounds: int, peers: bool, on_gpu: bool) -> None:
+def report(name: str, rounds: int, peers: bool, parts: bool, on_gpu: bool) -> None:
     workload = WORKLOADS[name]
-    tools = [*OURS, *(PEERS if peers and workload.with_peers else ())]
+    tools = [*OURS, *(CUTS if parts else ()), *(PEERS if peers and workload.with_peers else ())]
     results = [_round(name, tools, on_gpu) for _ in range(rounds)]
     bare_ms = statistics.median(1000 * each["bare"][1].seconds / workload.later_steps for each in results)
     clock = "wall time" if on_gpu else "CPU time"
@@ -104,5 +104,6 @@ def _work(name: str, tool: str, on_gpu: bool, pipe: Connection) -> None:
                 pipe.send_bytes(b"")
 
     started = time.process_time()
-    with (OURS | PEERS)[tool](loop) as watched:
+    around: Any = {**OURS, **CUTS, **PEERS}[tool]
+    with around(loop) as watched:
         loop.drive(turns(started), watched.step)

@@ -7,9 +7,12 @@ import subprocess
 import sys
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -44,6 +47,23 @@ def with_gradwatch(loop: Loop) -> Iterator[Watched]:
         yield Watched(loop.step, own_account)
         assert [finding.subject for finding in watch.findings] == ["loop.total"] * loop.total.requires_grad
         assert watch.latest
+
+
+@contextmanager
+def with_parts_cut(parts: int, loop: Loop) -> Iterator[Watched]:
+    """gradwatch without the first so many of the parts in `CUTS`, to show what each costs."""
+    from gradwatch.core import step_path
+
+    with gradwatch.attach(loop.model, loop.optimizer, port=0, sample_every=10**9) as watch, ExitStack() as cuts:
+        agent: Any = watch._agent
+        if parts > 1:
+            cuts.enter_context(patch.object(agent.run.canaries, "has_turned", lambda *_: False))
+        if parts > 2:
+            cuts.enter_context(patch.object(agent.run.models, "unchanged", lambda: True))
+            cuts.enter_context(patch.object(step_path, "read_shape", type))
+        if parts > 3:
+            cuts.enter_context(patch.object(agent.path, "handle", lambda *_: None))
+        yield Watched(loop.step)
 
 
 @contextmanager
@@ -98,4 +118,6 @@ def with_profiler(loop: Loop) -> Iterator[Watched]:
 
 
 OURS = {"bare": bare, "control": bare, "gradwatch": with_gradwatch}
+_CUT = "no sampling", "nor NaN check", "nor shapes", "hooks alone"
+CUTS = {name: partial(with_parts_cut, parts) for parts, name in enumerate(_CUT, 1)}
 PEERS = {"TraceML": with_traceml, "stormlog": with_stormlog, "torch.profiler": with_profiler}

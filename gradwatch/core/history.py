@@ -11,6 +11,8 @@ from gradwatch.records import Round, ShapeChange, StepRecord
 
 _KEPT = 1024
 _SLOWEST_KEPT = 64
+# In a long run, so many neighbours on the timeline share one sample. One each would come to 1.5 MB.
+_ROWS_PER_SAMPLE, _LONG_STRIDE = 8, 128
 # A record's first five fields, any others that it has, and its phases' seconds. The record is made only when read.
 Row = tuple[int, float, float, int | None, int | None, Mapping[str, Any] | None, list[float]]
 _FIRST_FIELDS = [field.name for field in fields(StepRecord)][:5]
@@ -54,9 +56,16 @@ class History:
             (heappush if len(slowest) < _SLOWEST_KEPT else heapreplace)(slowest, (row[2], row[0], row, self._samples))
             self._slow_from = slowest[0][0] if len(slowest) == _SLOWEST_KEPT else 0.0
         if not (row[0] - 1) % self._stride:
-            self._timeline.append((row, self._samples))
-            if len(self._timeline) == _KEPT:
-                self._timeline, self._stride = self._timeline[::2], self._stride * 2
+            self._extend_timeline(row)
+
+    def _extend_timeline(self, row: Row) -> None:
+        timeline = self._timeline
+        shares = self._stride >= _LONG_STRIDE and len(timeline) % _ROWS_PER_SAMPLE
+        timeline.append((row, timeline[-1][1] if shares else self._samples))
+        if len(timeline) == _KEPT:
+            kept, self._stride = timeline[::2], self._stride * 2
+            group = _ROWS_PER_SAMPLE if self._stride >= _LONG_STRIDE else 1
+            self._timeline = [(each, kept[index - index % group][1]) for index, (each, _) in enumerate(kept)]
 
     def note_samples(self, samples: Mapping[str, Any], unknown: Container[str]) -> None:
         """What is None keeps its last sample, unless it was looked for and is `unknown`."""

@@ -70,7 +70,10 @@ HELP = {
     "findings_active": "Open findings.",
     "finding_info": "1 for each open finding, with its fix, up to a cap.",
     "probe_up": "1 if the probe can see, 0 if it is off.",
-    "overhead_seconds_total": "Time that the agent has spent on its own work.",
+    "overhead_seconds_total": (
+        "Time that the agent has spent on the events of the training loop. It leaves out the hooks that deliver them, "
+        "the agent's threads, and the slowing of torch through the processor's caches."
+    ),
     "errors_total": "Errors inside the agent.",
     **{f"{prefix}_{name}": text for prefix in ("device", "cuda") for name, (_, text) in _ALLOCATOR.items()},
     "host_used_bytes": "Host memory of the process and its workers, shared pages counted once.",

@@ -18,6 +18,8 @@ from gradwatch.probes.values import dispatch_modes, is_capturing, may_read
 
 _MOST_ELEMENTS = 4096
 _SLOTS = 4096
+# Up to here, Python adds a weight up sooner than torch can start a kernel.
+_FEW_ELEMENTS = 256
 
 
 @dataclass
@@ -73,12 +75,15 @@ class Canaries:
         """Runs after every update."""
         if canary.index >= len(tensors) or id(tensor := tensors[canary.index]) != canary.identity or dispatch_modes():
             return False
-        values = (tensor._local_tensor if canary.is_distributed else tensor).detach()  # type: ignore[attr-defined]
-        if values.dim() != 1 or values.numel() > _MOST_ELEMENTS:
-            values = values.as_strided((min(values.numel(), _MOST_ELEMENTS),), (1,))
+        values = tensor._local_tensor if canary.is_distributed else tensor  # type: ignore[attr-defined]
+        is_short = values.is_cpu and values.dim() == 1 and values.numel() <= _FEW_ELEMENTS
+        if not is_short:
+            values = values.detach()
+            if values.dim() != 1 or values.numel() > _MOST_ELEMENTS:
+                values = values.as_strided((min(values.numel(), _MOST_ELEMENTS),), (1,))
         if values.is_cpu:
-            total = values.sum(dtype=torch.float32).item()
-            before, canary.state = canary.state, math.isinf(total) + 2 * math.isnan(total)
+            total = sum(values.tolist()) if is_short else values.sum(dtype=torch.float32).item()
+            before, canary.state = canary.state, 0 if math.isfinite(total) else 1 + math.isnan(total)
             return canary.state > before
         sums = self._sums.get(values.device)
         # A kernel that was captured would be replayed after the list has been freed.

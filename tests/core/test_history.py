@@ -1,3 +1,6 @@
+from gradwatch.core.history import History
+
+
 def test_history_is_bounded(watched):
     model, opt, watch = watched
     for _ in range(2500):
@@ -6,3 +9,13 @@ def test_history_is_bounded(watched):
     steps = [record.step for record in watch._agent.timeline()]
     assert steps == sorted({*steps, *range(1, 2501, 4)}) and len(steps) <= 625 + 64
     assert model
+
+
+def test_a_long_run_keeps_few_samples_and_they_span_it():
+    history = History()
+    for step in range(1, 250_000):
+        if step % 100 == 1:
+            history.note_samples({"sampled_step": step}, ())
+        history.add((step, 0.0, 1.0, 5, 1, None, [0.0] * 4))
+    lags = {record.sampled_step: record.step - record.sampled_step for record in history.timeline()}
+    assert 64 < len(lags) < 200 and all(0 <= lag < 2500 for lag in lags.values())

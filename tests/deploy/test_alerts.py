@@ -177,6 +177,7 @@ def test_a_job_that_is_both_scraped_and_pushed_alerts_once(check):
         "finding_info",
         "1x9",
         instance="pid",
+        fix=FIX,
         **{n: LEAK[1]["exp_labels"][n] for n in ("kind", "severity", "subject", "location")},
     )
     check(found("graph_leak") + pushed, {2: LEAK})
