@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwatch.probes import node_ages, nonfinite
 from gradwatch.probes.graph import Walk
@@ -76,7 +76,9 @@ class Canaries:
         if canary.index >= len(tensors) or id(tensor := tensors[canary.index]) != canary.identity or dispatch_modes():
             return False
         values = tensor._local_tensor if canary.is_distributed else tensor  # type: ignore[attr-defined]
-        is_short = values.is_cpu and values.dim() == 1 and values.numel() <= _FEW_ELEMENTS
+        is_short = (
+            type(values) is nn.Parameter and values.is_cpu and values.dim() == 1 and values.numel() <= _FEW_ELEMENTS
+        )
         if not is_short:
             values = values.detach()
             if values.dim() != 1 or values.numel() > _MOST_ELEMENTS:
