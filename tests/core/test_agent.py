@@ -20,6 +20,7 @@ from gradwatch.probes import private
 from gradwatch.sinks.scrapers import Scrapers
 from gradwatch.tracking.graphs import Graphs
 from tests.kit import mlp, step, train
+from tests.support import cases
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
@@ -74,7 +75,7 @@ def test_threads_that_train_separate_models(monkeypatch, sees_forward):
             watch.detach()
 
 
-def test_a_thousand_watches_leave_nothing_behind():
+def test_many_watches_leave_nothing_behind():
     def traces():
         optimizers, modules = sys.modules["torch.optim.optimizer"], nn.modules.module
         return (
@@ -95,7 +96,7 @@ def test_a_thousand_watches_leave_nothing_behind():
     step(model, opt)
     gc.collect()
     before = traces()
-    for _ in range(1000):
+    for _ in range(cases(200, 1000)):
         with gradwatch.attach(model, opt) as watch:
             step(model, opt)
     assert watch.latest.step == 1

@@ -305,8 +305,8 @@ def test_work_is_linear(monkeypatch, build, sample_every):
         assert not watch.findings
         return calls.total(), calls["unchanged"]
 
-    (calls, looks), (more_calls, more_looks) = measure(100), measure(400)
-    assert more_calls < 4.4 * calls
+    (calls, looks), (more_calls, more_looks) = measure(70), measure(70 * (factor := cases(2, 6)))
+    assert more_calls < 1.1 * factor * calls
     assert more_looks <= looks
 
 
