@@ -26,7 +26,7 @@ def git_url():
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_demo_run_and_report_work(source, tmp_path):
+def test_demo_run_profile_and_report_work(source, tmp_path):
     site = tmp_path / "site"
     result = python(
         "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source()
@@ -47,5 +47,6 @@ def test_demo_run_and_report_work(source, tmp_path):
     assert str(site / "gradwatch") in output
     assert re.search(r"\[graph_leak\] epoch_total at \S*train.py:2\d", output), output
     assert "epoch_total += loss" in gradwatch("report", "--html", "run.html")
+    assert "peak: " in gradwatch("profile", "train.py")
     page = Path("run.html").read_text()
     assert "epoch_total += loss" in page and "var uPlot=" in page and "Leon Sorokin" in page
