@@ -3,7 +3,6 @@
 python -m benchmarks.profile_accuracy
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections import Counter
@@ -209,10 +208,9 @@ def main() -> None:
         off = f"{(profile.peak_bytes or 0) / peak - 1:+.3%}"
         counts.append([name, size(peak), str(profile.peak_phase), off, f"{module_error(job, profile):.3%}"])
         for advice in profile.advice:
-            with contextlib.suppress(KeyError):  # not one that lowers the peak
-                saved, promise = peak - allocator_peak(job.following(advice)), advice.saves_bytes
-                measured = size(saved) + (f" ({saved / promise - 1:+.1%})" if promise else "")
-                promises.append([name, advice.kind, size(promise) if promise else "no number", measured])
+            if promise := advice.saves_bytes:
+                saved = peak - allocator_peak(job.following(advice))
+                promises.append([name, advice.kind, size(promise), f"{size(saved)} ({saved / promise - 1:+.1%})"])
     print(*table(counts), "", *table(promises), sep="\n")
 
 
@@ -220,7 +218,10 @@ def variants(models: dict[str, Job]) -> Iterator[tuple[str, Job]]:
     """Each piece of advice applies to some of these."""
     for name, job in models.items():
         yield name, job
-        yield f"{name}, autocast", dataclasses.replace(job, autocast=True)
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            yield f"{name}, autocast", dataclasses.replace(job, autocast=True)
+        else:
+            print(f"{name} under autocast is left out: it would take hours on a processor without bfloat16")
         yield f"{name}, gradients zeroed", dataclasses.replace(job, sets_to_none=False)
         yield f"{name}, foreach, batch of 2", dataclasses.replace(job, foreach=True, batch=2)
 
