@@ -56,16 +56,16 @@ class History:
             (heappush if len(slowest) < _SLOWEST_KEPT else heapreplace)(slowest, (row[2], row[0], row, self._samples))
             self._slow_from = slowest[0][0] if len(slowest) == _SLOWEST_KEPT else 0.0
         if not (row[0] - 1) % self._stride:
-            self._extend_timeline(row)
+            timeline = self._timeline
+            shares = self._stride >= _LONG_STRIDE and len(timeline) % _ROWS_PER_SAMPLE
+            timeline.append((row, timeline[-1][1] if shares else self._samples))
+            if len(timeline) == _KEPT:
+                self._thin_timeline()
 
-    def _extend_timeline(self, row: Row) -> None:
-        timeline = self._timeline
-        shares = self._stride >= _LONG_STRIDE and len(timeline) % _ROWS_PER_SAMPLE
-        timeline.append((row, timeline[-1][1] if shares else self._samples))
-        if len(timeline) == _KEPT:
-            kept, self._stride = timeline[::2], self._stride * 2
-            group = _ROWS_PER_SAMPLE if self._stride >= _LONG_STRIDE else 1
-            self._timeline = [(each, kept[index - index % group][1]) for index, (each, _) in enumerate(kept)]
+    def _thin_timeline(self) -> None:
+        kept, self._stride = self._timeline[::2], self._stride * 2
+        group = _ROWS_PER_SAMPLE if self._stride >= _LONG_STRIDE else 1
+        self._timeline = [(row, kept[index - index % group][1]) for index, (row, _) in enumerate(kept)]
 
     def note_samples(self, samples: Mapping[str, Any], unknown: Container[str]) -> None:
         """What is None keeps its last sample, unless it was looked for and is `unknown`."""

@@ -35,6 +35,7 @@ from gradwatch.probes.profile import main_thread
 from gradwatch.probes.profile.events import MARK_BYTES, Event, Reader
 
 _LOOK_SECONDS = 0.25
+_GIVE_WAY_SECONDS = 1.0
 _TORCHS_RANGES = ("ProfilerStep#", "Optimizer.")
 _graph_task = find("_C._current_graph_task_id", lambda: -1)
 _core: Any = torch._C._autograd
@@ -151,6 +152,9 @@ class Recorder:
         if _graph_task() != -1:
             raise RuntimeError("torch's profiler cannot start inside a backward whose peak gradwatch is measuring")
         self.stop("torch's profiler was started during the step")
+        # Only our own thread can stop, and older torch raises if another takes the trace first.
+        if threading.current_thread() is not self.thread:
+            self._stopped.wait(_GIVE_WAY_SECONDS)
         self._is_displaced = self.is_running
 
     def _keep_deadline(self) -> None:
@@ -164,11 +168,13 @@ class Recorder:
     def _disable(self) -> None:
         global _running
         _running = None
-        self._stopped.set()
-        if threading.current_thread() is self.thread and _core._profiler_enabled():
-            if self._is_displaced:  # the other has taken the process's one trace, and torch crashes without it
-                _core._prepare_profiler(*_settings())
-            self._result = _core._disable_profiler()
+        try:
+            if threading.current_thread() is self.thread and _core._profiler_enabled():
+                if self._is_displaced:  # the other has taken the process's one trace, and torch crashes without it
+                    _core._prepare_profiler(*_settings())
+                self._result = _core._disable_profiler()
+        finally:
+            self._stopped.set()
 
 
 def _settings() -> tuple[object, object]:

@@ -177,12 +177,16 @@ def test_a_profiler_on_another_thread_or_in_a_backward_does_not_crash_the_proces
         model = mlp()
         opt = torch.optim.Adam(model.parameters())
         watch = gradwatch.attach(model, opt)
-        for ends_first in (True, False):
+        # In a long wait our recording cannot stop, and is displaced.
+        long = 60 if torch.__version__ >= "2.13" else 0.01
+        for ends_first, seconds in ((True, 0.01), (True, long), (False, long)):
             step(model, opt)
             watch.profile_next_step()
             loss, other = loss_of(model), threading.Thread(target=theirs)
             started, done = threading.Event(), threading.Event()
-            other.start(), started.wait()
+            other.start()
+            while not started.wait(seconds):
+                assert other.is_alive()
             ends_first and (done.set(), other.join())
             loss.backward(), opt.step()
             done.set(), other.join()
@@ -198,7 +202,7 @@ def test_a_profiler_on_another_thread_or_in_a_backward_does_not_crash_the_proces
         print(torch.autograd._profiler_enabled())
     """
     done = run_script(source)
-    assert (done.returncode, done.stdout.split()) == (0, ["1", "1", "True", "False"]), done.stderr
+    assert (done.returncode, done.stdout.split()) == (0, ["1", "1", "1", "True", "False"]), done.stderr
 
 
 def test_a_request_that_no_step_follows_stops_recording_by_itself(watched):
@@ -220,7 +224,7 @@ def test_validation_that_comes_first_is_left_out(watched):
             loss_of(model.eval(), rows=MIB)
     assert not torch.autograd._profiler_enabled()
     step(model.train(), opt)
-    assert watch.profile.peak_bytes < MIB and "validation ran before" in watch.profile.notes[0]
+    assert watch.profile.peak_bytes < MIB and "validation ran before" in watch.profile.notes[-1]
 
 
 @pytest.mark.parametrize("more", [{}, {"acc_events": True}] if torch.__version__ >= "2.5" else [{}])
