@@ -115,28 +115,26 @@ class Job:
             self._gateway.put(group, self.metrics(rank))
 
 
-def measure(ranks: int, minutes: float) -> bool:
+def measure(ranks: int, restarts: int) -> bool:
     """Prints the figures, and returns whether no scrape failed and the rules kept their interval."""
-    # Sweeping is hastened as much as the restarts are, so the gateway holds as many groups as in a real hour.
-    haste = 60 / minutes
     config = read_config()
     with Stack() as stack:
         targets, gateway = stack.folder / "targets.json", f"http://{stack.addresses['pushgateway']}"
         config.scraping["gradwatch"]["file_sd_configs"] = [{"files": [str(targets)], "refresh_interval": "5s"}]
         config.scraping["prometheus"] = {}
         stack.start(config, [])
-        print(f"{ranks} ranks for {minutes:g} minutes; Prometheus is at {stack.addresses['prometheus']}", flush=True)
+        print(f"{ranks} ranks and {restarts} restarts; Prometheus is at {stack.addresses['prometheus']}", flush=True)
 
         def keep_sweeping() -> None:
             while True:
-                ages = pushgateway.ABANDONED_SECONDS / haste, pushgateway.REPLACED_SECONDS / haste
+                ages = pushgateway.ABANDONED_SECONDS, pushgateway.REPLACED_SECONDS
                 pushgateway.sweep(GatewayClient(gateway, 60), *ages)
-                time.sleep(pushgateway.SWEEP_SECONDS / haste)
+                time.sleep(pushgateway.SWEEP_SECONDS)
 
         threading.Thread(target=keep_sweeping, daemon=True).start()
         job = Job(ranks, gateway, targets)
-        for attempt in range(RESTARTS + 1):
-            job.live(attempt, 60 * minutes / (RESTARTS + 1))
+        for attempt in range(restarts + 1):
+            job.live(attempt, 3600 / (RESTARTS + 1))
         return report(stack)
 
 
@@ -162,13 +160,16 @@ def report(stack: Stack) -> bool:
         "scrape of a rank": spread(f"scrape_duration_seconds{ranks}"),
         "scrape of the gateway": spread(f"scrape_duration_seconds{gateway}"),
         "scrapes that failed": f"{failed} of {figure('sum(count_over_time(up[1d]))'):.0f}",
-        "all rules": spread(rules),
+        **{
+            f"rules of {name}": spread(f'{rules}{{rule_group=~".*;{name}"}}')
+            for name in ("gradwatch", "gradwatch-runs")
+        },
         **lapses,
         "alerts firing at the end": int(figure('count(ALERTS{alertstate="firing"})')),
         "the Fleet dashboard's first row": f"{first_row_seconds(stack):.2f} s",
     }.items():
         print(f"  {name}: {value}", flush=True)
-    in_time = figure(f"max_over_time({rules}[1d])") < figure("prometheus_rule_group_interval_seconds")
+    in_time = figure(f"max_over_time({rules}[1d]) / prometheus_rule_group_interval_seconds") < 1
     return in_time and not failed and not any(lapses.values())
 
 
@@ -185,11 +186,11 @@ def first_row_seconds(stack: Stack) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.fleet", description=__doc__)
     parser.add_argument("ranks", type=int)
-    parser.add_argument("--minutes", type=float, default=60, help="in which the hour's eight restarts take place")
+    parser.add_argument("--restarts", type=int, default=RESTARTS, help="end after so many, at eight an hour")
     options = parser.parse_args()
-    if options.ranks < 1 or not 1 <= options.minutes <= 24 * 60:
-        parser.error("expected at least 1 rank, and from 1 to 1440 minutes")
-    raise SystemExit(not measure(options.ranks, options.minutes))
+    if options.ranks < 1 or not 0 <= options.restarts <= 100:
+        parser.error("expected at least 1 rank, and from 0 to 100 restarts")
+    raise SystemExit(not measure(options.ranks, options.restarts))
 
 
 if __name__ == "__main__":

@@ -8,11 +8,6 @@ groups:
     # The rules run in order: an alert sees what was recorded above it in the same evaluation.
     interval: 5s
     rules:
-      - record: gradwatch:watch:running
-        expr: |
-          max by (namespace, instance, run, rank, model) (gradwatch_state{state="running"} == 1)
-          unless on (namespace, instance, run, rank, model) (time() - push_time_seconds > 2 * 60)
-
       # The start time of the process that has a finding open, and then one 0 if that same process resolves it.
       # A restarted process has the same labels, so nothing else tells a resolved finding from one that it lacks.
       - record: gradwatch:finding:opened_by
@@ -30,7 +25,8 @@ groups:
       # place: a crash may be in one scrape only, and Alertmanager drops an alert that ends before it is sent.
       - record: gradwatch:finding:open
         expr: |
-          max by (namespace, run, rank, model, kind, severity, subject, location) (
+          topk by (namespace, run, rank, model, kind, severity, subject, location) (1,
+          max by (namespace, run, rank, model, kind, severity, subject, location, fix) (
             (
               gradwatch_finding_info{severity=~"warning|critical"}
               or (
@@ -42,7 +38,111 @@ groups:
               )
             )
             unless on (namespace, instance, run, rank, model) (time() - last_over_time(push_time_seconds[5m]) > 5 * 60)
-          )
+          ))
+
+      # `python -m tools.generate` keeps the kinds of this alert and the next two up to date.
+      - alert: GradwatchLeak
+        expr: gradwatch:finding:open{kind=~"graph_growth|graph_leak|model_leak|tensor_leak|host_leak|hook_leak"}
+        # The alert carries the finding's own severity. It drops the fix, or new wording would be a new alert.
+        labels: &without_fix {fix: ""}
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
+            {{- with $labels.location }} ({{ . }}){{ end }}
+            {{ if eq $labels.kind "graph_leak" }}retains graphs
+            {{- else if eq $labels.kind "graph_growth" }}makes each backward longer
+            {{- else if eq $labels.kind "tensor_leak" }}piles up tensors
+            {{- else if eq $labels.kind "hook_leak" }}piles up hooks
+            {{- else if eq $labels.kind "model_leak" }}keeps finished models
+            {{- else if eq $labels.kind "host_leak" }}piles up host memory
+            {{- else }}leaks{{ end }} [{{ $labels.kind }}]
+          description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
+          fix: &fix "{{ $labels.fix }}"
+          runbook: docs/runbook.md#gradwatchleak
+          runbook_path: /d/gradwatch-runbook?viewPanel=1
+
+      - alert: GradwatchDesync
+        expr: |
+          gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|untied_parameter|state_lost|stale_scheduler|stale_copy|pruned_regrowth"}
+        labels: *without_fix
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
+            {{- with $labels.location }} ({{ . }}){{ end }} is out of step with training [{{ $labels.kind }}]
+          description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
+          fix: *fix
+          runbook: docs/runbook.md#gradwatchdesync
+          runbook_path: /d/gradwatch-runbook?viewPanel=2
+
+      - alert: GradwatchNotLearning
+        expr: gradwatch:finding:open{kind=~"disconnected_parameter|gradient_buildup|stalled_update|nonfinite_gradient"}
+        labels: *without_fix
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
+            {{- with $labels.location }} ({{ . }}){{ end }}
+            {{ if eq $labels.kind "disconnected_parameter" }}gets no gradient
+            {{- else if eq $labels.kind "gradient_buildup" }}has a gradient that is never cleared
+            {{- else if eq $labels.kind "nonfinite_gradient" }}has become NaN or infinite
+            {{- else }}is not being updated{{ end }} [{{ $labels.kind }}]
+          description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
+          fix: *fix
+          runbook: docs/runbook.md#gradwatchnotlearning
+          runbook_path: /d/gradwatch-runbook?viewPanel=3
+
+      # The value is the time left, or 0 where the job is no longer there to say.
+      - alert: GradwatchMemoryExhaustion
+        expr: |
+          gradwatch:finding:open{kind="memory_exhaustion"}
+            * on (namespace, run, rank, model) group_left () min by (namespace, run, rank, model) (
+              gradwatch_memory_time_left_seconds
+              and on (namespace, instance, run, rank, model) gradwatch_state{state="running"} == 1
+              unless on (namespace, instance, run, rank, model) (time() - push_time_seconds > 2 * 60)
+            )
+          or gradwatch:finding:open{kind="memory_exhaustion"} * 0
+        labels: *without_fix
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: memory
+            {{ if gt $value 0.0 }}runs out in {{ humanizeDuration $value }}{{ else }}was running out{{ end }}:
+            `{{ $labels.subject }}`{{ with $labels.location }} ({{ . }}){{ end }}
+          description: Save a checkpoint while there is time.
+          fix: *fix
+          runbook: docs/runbook.md#gradwatchmemoryexhaustion
+          runbook_path: /d/gradwatch-runbook?viewPanel=4
+
+      - alert: GradwatchOutOfMemory
+        expr: gradwatch:finding:open{kind="out_of_memory"}
+        labels: *without_fix
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: out of memory:
+            `{{ $labels.subject }}`{{ with $labels.location }} ({{ . }}){{ end }}
+          description: The job's log says what held the memory.
+          fix: *fix
+          runbook: docs/runbook.md#gradwatchoutofmemory
+          runbook_path: /d/gradwatch-runbook?viewPanel=5
+
+      - alert: GradwatchFragmentation
+        expr: gradwatch:finding:open{kind="fragmentation"}
+        labels: *without_fix
+        annotations:
+          summary: >-
+            run {{ $labels.run }}, rank {{ $labels.rank }}: the allocator retries on `{{ $labels.subject }}`
+            with memory to spare
+          description: Each retry flushes the cache and stalls the GPU.
+          fix: *fix
+          runbook: docs/runbook.md#gradwatchfragmentation
+          runbook_path: /d/gradwatch-runbook?viewPanel=6
+
+  # These look back over many minutes and wait for minutes, and with hundreds of ranks they take seconds.
+  - name: gradwatch-runs
+    interval: 30s
+    rules:
+      - record: gradwatch:watch:running
+        expr: |
+          max by (namespace, instance, run, rank, model) (gradwatch_state{state="running"} == 1)
+          unless on (namespace, instance, run, rank, model) (time() - push_time_seconds > 2 * 60)
 
       # When each running rank last trained. It is idle only if all its watches are: a teacher may rest meanwhile.
       - record: gradwatch:rank:active_time_seconds
@@ -98,99 +198,6 @@ groups:
         expr: |
           min_over_time(gradwatch:rank:memory_bytes[10m])
           / (max_over_time(gradwatch:rank:memory_bytes[10m] offset 1h) > 0)
-
-      # `python -m tools.generate` keeps the kinds of this alert and the next two up to date.
-      - alert: GradwatchLeak
-        expr: gradwatch:finding:open{kind=~"graph_growth|graph_leak|model_leak|tensor_leak|host_leak|hook_leak"}
-        # No severity here: the alert carries the finding's own.
-        annotations:
-          summary: >-
-            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
-            {{- with $labels.location }} ({{ . }}){{ end }}
-            {{ if eq $labels.kind "graph_leak" }}retains graphs
-            {{- else if eq $labels.kind "graph_growth" }}makes each backward longer
-            {{- else if eq $labels.kind "tensor_leak" }}piles up tensors
-            {{- else if eq $labels.kind "hook_leak" }}piles up hooks
-            {{- else if eq $labels.kind "model_leak" }}keeps finished models
-            {{- else if eq $labels.kind "host_leak" }}piles up host memory
-            {{- else }}leaks{{ end }} [{{ $labels.kind }}]
-          description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
-          # Not a label of the alert, because new wording would then be a new alert. Agents that do not export it leave it empty.
-          fix: &fix >-
-            {{ $rank := printf "namespace=%q, run=%q, rank=%q" $labels.namespace $labels.run $labels.rank }}
-            {{- $finding := printf "kind=%q, subject=%q, location=%q" $labels.kind $labels.subject $labels.location }}
-            {{- with printf "last_over_time(gradwatch_finding_info{%s, %s}[5m])" $rank $finding | query }}
-            {{- sortByLabel "fix" . | first | label "fix" }}{{ end }}
-          runbook: docs/runbook.md#gradwatchleak
-          runbook_path: /d/gradwatch-runbook?viewPanel=1
-
-      - alert: GradwatchDesync
-        expr: |
-          gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|untied_parameter|state_lost|stale_scheduler|stale_copy|pruned_regrowth"}
-        annotations:
-          summary: >-
-            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
-            {{- with $labels.location }} ({{ . }}){{ end }} is out of step with training [{{ $labels.kind }}]
-          description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
-          fix: *fix
-          runbook: docs/runbook.md#gradwatchdesync
-          runbook_path: /d/gradwatch-runbook?viewPanel=2
-
-      - alert: GradwatchNotLearning
-        expr: gradwatch:finding:open{kind=~"disconnected_parameter|gradient_buildup|stalled_update|nonfinite_gradient"}
-        annotations:
-          summary: >-
-            run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
-            {{- with $labels.location }} ({{ . }}){{ end }}
-            {{ if eq $labels.kind "disconnected_parameter" }}gets no gradient
-            {{- else if eq $labels.kind "gradient_buildup" }}has a gradient that is never cleared
-            {{- else if eq $labels.kind "nonfinite_gradient" }}has become NaN or infinite
-            {{- else }}is not being updated{{ end }} [{{ $labels.kind }}]
-          description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
-          fix: *fix
-          runbook: docs/runbook.md#gradwatchnotlearning
-          runbook_path: /d/gradwatch-runbook?viewPanel=3
-
-      # The value is the time left, or 0 where the job is no longer there to say.
-      - alert: GradwatchMemoryExhaustion
-        expr: |
-          gradwatch:finding:open{kind="memory_exhaustion"}
-            * on (namespace, run, rank, model) group_left () min by (namespace, run, rank, model) (
-              gradwatch_memory_time_left_seconds
-              and on (namespace, instance, run, rank, model) gradwatch:watch:running
-            )
-          or gradwatch:finding:open{kind="memory_exhaustion"} * 0
-        annotations:
-          summary: >-
-            run {{ $labels.run }}, rank {{ $labels.rank }}: memory
-            {{ if gt $value 0.0 }}runs out in {{ humanizeDuration $value }}{{ else }}was running out{{ end }}:
-            `{{ $labels.subject }}`{{ with $labels.location }} ({{ . }}){{ end }}
-          description: Save a checkpoint while there is time.
-          fix: *fix
-          runbook: docs/runbook.md#gradwatchmemoryexhaustion
-          runbook_path: /d/gradwatch-runbook?viewPanel=4
-
-      - alert: GradwatchOutOfMemory
-        expr: gradwatch:finding:open{kind="out_of_memory"}
-        annotations:
-          summary: >-
-            run {{ $labels.run }}, rank {{ $labels.rank }}: out of memory:
-            `{{ $labels.subject }}`{{ with $labels.location }} ({{ . }}){{ end }}
-          description: The job's log says what held the memory.
-          fix: *fix
-          runbook: docs/runbook.md#gradwatchoutofmemory
-          runbook_path: /d/gradwatch-runbook?viewPanel=5
-
-      - alert: GradwatchFragmentation
-        expr: gradwatch:finding:open{kind="fragmentation"}
-        annotations:
-          summary: >-
-            run {{ $labels.run }}, rank {{ $labels.rank }}: the allocator retries on `{{ $labels.subject }}`
-            with memory to spare
-          description: Each retry flushes the cache and stalls the GPU.
-          fix: *fix
-          runbook: docs/runbook.md#gradwatchfragmentation
-          runbook_path: /d/gradwatch-runbook?viewPanel=6
 
       - alert: GradwatchStalled
         expr: count by (namespace, run) (time() - gradwatch:rank:active_time_seconds > 15 * 60)

@@ -12,7 +12,8 @@ from gradwatch.sinks.metrics import HELP
 from tests.support import ROOT, program
 
 FILE = ROOT / "deploy/prometheus/alerts.yml"
-ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(FILE.read_text())["groups"][0]["rules"] if "alert" in rule}
+GROUPS = yaml.safe_load(FILE.read_text())["groups"]
+ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"] if "alert" in rule}
 GiB = 2**30
 FIX = "add loss.item() instead"
 
