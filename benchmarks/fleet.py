@@ -44,7 +44,15 @@ def exposition(started: float, state: RunState) -> bytes:
     steps = int(now - started)
     record = StepRecord(
         *(steps, now, 1.0, 900, 1, (), (DeviceMemory("cuda:0", 1, 2, 3, 4, 5, 6, 7, 0, 0, 9),)),
-        *(1, 900, 300, 1, 1, 1, 1000, 1.0, 0.0),
+        pinned_bytes=1,
+        graph_nodes=900,
+        saved_tensors=300,
+        saved_bytes=1,
+        retained_tensors=1,
+        retained_bytes=1,
+        parameters=1000,
+        optimizer_coverage=1.0,
+        sparsity=0.0,
         host=HostMemory(5, 4, 1, 8, 100, "cgroup", 35),
         memory=tuple(MemoryUse(place, use, 1) for place in ("cpu", "cuda:0") for use in get_args(MemoryCategory)),
     )
