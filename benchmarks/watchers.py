@@ -62,6 +62,10 @@ def with_parts_cut(parts: int, loop: Loop) -> Iterator[Watched]:
             cuts.enter_context(patch.object(agent.run.models, "unchanged", lambda: True))
             cuts.enter_context(patch.object(step_path, "read_shape", type))
         if parts > 3:
+            events = "before_forward", "after_forward", "before_backward", "before_update", "after_update"
+            for event in events:
+                cuts.enter_context(patch.object(agent.path, event, lambda *_: None))
+        if parts > 4:
             cuts.enter_context(patch.object(agent.path, "handle", lambda *_: None))
         yield Watched(loop.step)
 
@@ -118,6 +122,6 @@ def with_profiler(loop: Loop) -> Iterator[Watched]:
 
 
 OURS = {"bare": bare, "control": bare, "gradwatch": with_gradwatch}
-_CUT = "no sampling", "nor NaN check", "nor shapes", "hooks alone"
+_CUT = "no sampling", "nor NaN check", "nor shapes", "nor records", "hooks alone"
 CUTS = {name: partial(with_parts_cut, parts) for parts, name in enumerate(_CUT, 1)}
 PEERS = {"TraceML": with_traceml, "stormlog": with_stormlog, "torch.profiler": with_profiler}
