@@ -16,9 +16,10 @@ from typing import Any, TextIO
 from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
 from gradwatch.config import switched_on
-from gradwatch.records import Status
+from gradwatch.records import Status, verdict_of
 
 _STEPS = 5
+_STEPS_TO_SHOW_A_LEAK = 100
 
 
 def add_parser(commands: Any) -> None:
@@ -72,6 +73,8 @@ def _conclude(stream: TextIO, as_json: bool, html: Path | None, statuses: Sequen
         hint = "; profile it with a batch that fits, to learn the largest and what would save memory" * ran_out
         tell("profile", f"no optimizer step was seen, so there is no profile{hint}")
         return status or 4
+    if not status and verdict_of(statuses) == "clean" and summary.steps_watched(statuses) < _STEPS_TO_SHOW_A_LEAK:
+        tell("profile", "so few steps may not show a leak; `gradwatch run` watches the whole script")
     # Under torchrun all ranks share the terminal and the file. Each has its own log.
     if all(each.identity.rank for each in statuses):
         return status

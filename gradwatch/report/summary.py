@@ -82,7 +82,9 @@ def as_text(recordings: Sequence[Recording]) -> str:
     lines += next((error.in_full().split("\n")[1:] for error in errors), [])
     started, updated = min(each.identity.started for each in statuses), max(each.updated for each in recordings)
     lines += [f"  from {date(started)}, for {span(max(updated - started, 0))}"]
-    lines[-1] += f"; {outcome(statuses, saved_verdict(statuses))}"
+    if standing.word != "findings":
+        lines[-1] += f"; {headline(statuses)}"
+    lines[-1] += f"; verdict: {saved_verdict(statuses)}"
     lines += [f"  {_watch_line(status, several)}" for status in statuses]
     lines += [f"  note: {note}" for note in caveats(statuses)]
     for item in findings:

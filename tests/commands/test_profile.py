@@ -73,6 +73,7 @@ def test_it_stops_an_endless_script_cleanly_and_prints_the_profile(runs):
     assert all(part in stdout for part in ("profile of step 3", "* (Sequential)", "backward", "peak: "))
     assert [line for line in stderr.splitlines() if "probe" not in line][1:] == [
         "gradwatch: 5 steps watched, no findings; verdict: clean",
+        "gradwatch profile: so few steps may not show a leak; `gradwatch run` watches the whole script",
         f"gradwatch profile: wrote {runs / 'plain' / 'page.html'}",
     ]
     assert '"peak_phase":"backward"' in (runs / "plain" / "page.html").read_text()
