@@ -14,6 +14,7 @@ from torch import nn
 
 import gradwatch
 from gradwatch.cli import main
+from gradwatch.probes.graph import READS_SAVED
 from gradwatch.report import standing
 from tests.kit import MIB, mlp, step, train
 from tests.launch.launch import environment, python, write
@@ -171,9 +172,9 @@ def test_a_data_set_counts_once_as_data(browser, first, tmp_path):
             opt.step()
     open_saved(browser, tmp_path)
     assert set(series(browser, "data cpu")[1]) - {None} == {6 * MIB}
-    assert max(filter(None, series(browser, "activations cpu")[1] or [0])) < 2000 and "data" in texts(
-        browser, ".u-label"
-    )
+    assert "data" in texts(browser, ".u-label")
+    if READS_SAVED:
+        assert max(filter(None, series(browser, "activations cpu")[1])) < 2000
 
 
 def test_one_slow_step_of_a_long_run_survives(browser, tmp_path):
