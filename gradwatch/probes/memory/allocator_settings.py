@@ -37,9 +37,12 @@ class AllocatorSettings:
     def confirm(self) -> None:
         """For a diagnosis. A snapshot has the setting itself, but walks every block, and the user's recorded stacks."""
         self.refresh()
-        if not self._confirmed and torch.cuda.is_initialized() and not find("_C._cuda_isHistoryEnabled", bool)():
-            self._confirmed = True
-            with tolerating(AttributeError, KeyError, RuntimeError):  # only CUDA's native allocator makes them
+        if self._confirmed or not torch.cuda.is_initialized():
+            return
+        # Only CUDA's native allocator answers these calls, and only while the driver does.
+        with tolerating(AttributeError, KeyError, RuntimeError):
+            if not find("_C._cuda_isHistoryEnabled", bool)():
+                self._confirmed = True
                 self.expandable = torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
 
 

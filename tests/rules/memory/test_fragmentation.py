@@ -48,6 +48,16 @@ def test_retries_are_blamed_on_the_cache_or_the_gpu(cuda, loop, watch, monkeypat
     assert watch.findings[0].resolved_step is not None
 
 
+def test_a_driver_that_will_not_confirm_the_setting_costs_no_finding(cuda, loop, watch, monkeypatch):
+    def refuse():
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+    monkeypatch.setattr("torch._C._cuda_isHistoryEnabled", refuse)
+    retry(cuda, loop, 60, every=5, peak=40)
+    (finding,) = found(watch, "fragmentation")
+    assert "expandable_segments:True" in finding.fix
+
+
 def test_retries_beside_a_neighbour_are_blamed_on_it(cuda, driver, loop, watch):
     driver.set(used_bytes=79 * GiB)
     cuda.gpus[0].use(10 * GiB, peak=44 * GiB, reserved=45 * GiB)
