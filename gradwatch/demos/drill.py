@@ -1,5 +1,7 @@
 """A job of `gradwatch drill`. It attaches at its first line of input, and meets the fate in argv[1] at the second."""
 
+import atexit
+import importlib
 import os
 import signal
 import sys
@@ -24,6 +26,10 @@ if fate.startswith("replica"):
     trained = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
+# On a busy machine, loading the agent and unloading torch would make a restart outlast the quick drill's wait.
+if fate == "crash":
+    atexit.register(os._exit, 1)  # runs after the agent's own handler
+importlib.import_module("gradwatch.core.start")
 print("ready", flush=True)
 if not os.read(0, 1):
     sys.exit()
