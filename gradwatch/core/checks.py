@@ -1,10 +1,13 @@
-"""What a step does when it is sampled, wakes a rule or fails: it gathers evidence, and asks the rules."""
+"""What a step does when it is sampled, wakes a rule or fails: it gathers evidence, and asks the rules.
+
+Sampling is charged in CPU time. By the wall clock, one pause of the process would spend a short run's whole allowance.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from time import perf_counter, thread_time, time
+from time import thread_time, time
 from typing import Any, Literal
 
 import torch
@@ -52,7 +55,7 @@ class Checks:
     def walk(self, step: Step, roots: list[Node], inputs: Sequence[Any] | None) -> None:
         if step.walked and step.walked.walks >= max(_WALKS_PER_STEP, step.trace.most_graphs if step.trace else 0):
             return
-        run, started = self._run, perf_counter()
+        run, started = self._run, thread_time()
         with collector_paused():
             if walk := self._guarded("walk", run.graphs.walk, step, roots):
                 if not walk.complete:
@@ -64,22 +67,22 @@ class Checks:
                     self._guarded("profile", run.profiler.see_graph, step, roots, walk)
                     self._guarded("canaries", run.canaries.note_order, walk, run.models.parameter_ids)
                     self.rules.send(Rule.before_backward, step, Backward(walk, run.models.parameters(), inputs))
-        step.sampling_seconds += perf_counter() - started
+        step.sampling_seconds += thread_time() - started
 
     def before_backward(self, step: Step) -> None:
         """Sampled, and only of one that fills `.grad`."""
-        started = perf_counter()
+        started = thread_time()
         self._guarded("gradients", step.gradients.before_backward, self._run.models.tensors())
-        step.sampling_seconds += perf_counter() - started
+        step.sampling_seconds += thread_time() - started
 
     def after_backward(self, step: Step, fills_gradients: bool) -> None:
         """Sampled."""
-        started = perf_counter()
+        started = thread_time()
         self._guarded("profile", self._run.profiler.after_backward, step)
         if fills_gradients:
             self._guarded("gradients", step.gradients.after_backward, self._run.models.tensors())
         self.rules.send(Rule.after_backward, step)
-        step.sampling_seconds += perf_counter() - started
+        step.sampling_seconds += thread_time() - started
 
     def await_hand_update(self, step: Step, roots: Sequence[Any], inputs: Sequence[Any] | None) -> None:
         by_hand, models = step.by_hand, self._run.models
@@ -98,7 +101,7 @@ class Checks:
 
     def updated(self, step: Step, tracked: TrackedOptimizer | None, optimizer: Optimizer | None, turned: bool) -> None:
         """On a sampled step, or when the canary has turned. Without an optimizer, the update was made by hand."""
-        models, started = self._run.models, perf_counter()
+        models, started = self._run.models, thread_time()
         site = frames.site_at(tracked.position if tracked else step.backward_position)
         applied = Applied(tracked, models.held_by(optimizer) if optimizer else models.parameters(), site)
         if turned:
@@ -108,10 +111,10 @@ class Checks:
             step.gradients.forget(map(id, applied.parameters.values()))
             if optimizer:
                 self._guarded("gradients", step.gradients.restamp, tensors_in(optimizer))
-        step.sampling_seconds += perf_counter() - started
+        step.sampling_seconds += thread_time() - started
 
     def before_update(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer, has_closure: bool) -> None:
-        models, started = self._run.models, perf_counter()
+        models, started = self._run.models, thread_time()
         models.claim(optimizer)
         self._run.optimizers.refresh(tracked, optimizer)
         update = Update(tracked, optimizer, models.held_by(optimizer), has_closure)
@@ -127,7 +130,7 @@ class Checks:
             step.awaits_closure = tracked
         else:
             self._audit(step, update)
-        step.sampling_seconds += perf_counter() - started
+        step.sampling_seconds += thread_time() - started
 
     def after_closure(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
         self._audit(step, Update(tracked, optimizer, self._run.models.held_by(optimizer), True))
@@ -162,7 +165,7 @@ class Checks:
         self._measure_holders(step, Moment(step.number), host)
         tensors, sizes = self._guarded("retained", run.kept_alive) or (0, Counter[str]())
         uses = self._guarded("breakdown", run.memory.after_step, host, sizes, run.profiler.data_bytes)
-        # Searches have an allowance of their own, which is in CPU time.
+        # Searches have an allowance of their own.
         step.sampling_seconds += thread_time() - started - (run.search.seconds - searching)
         knows_retained = run.sees_graphs and (graph.READS_SAVED or run.graphs.retained <= HEALTHY_GRAPHS)
         walked = step.walked if step.sampled else None
@@ -183,13 +186,13 @@ class Checks:
 
     def profile(self, step: Step, seconds: Sequence[float], totals: Sequence[float]) -> None:
         """As a step closes, with the seconds of its phases, and of all steps' so far."""
-        started, profiler, was_asked = perf_counter(), self._run.profiler, step.trace and step.trace.wants_peaks
+        started, profiler, was_asked = thread_time(), self._run.profiler, step.trace and step.trace.wants_peaks
         with collector_paused():
             known = [each or None for each in seconds], [each or None for each in totals]
             self._guarded("profile", profiler.finish, step, *known)
         profiler.drop(step)
         # What was asked for is not paid for by sampling less.
-        step.sampling_seconds += 0 if was_asked else perf_counter() - started
+        step.sampling_seconds += 0 if was_asked else thread_time() - started
 
     def memory_changed(self, step: Step) -> None:
         self._guarded("unexplained", self._run.unexplained.update, step.number)

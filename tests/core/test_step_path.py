@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import gradwatch
 from gradwatch.core.dispatch import Dispatcher
 from gradwatch.probes import dynamo
 from gradwatch.records import ShapeChange
+from gradwatch.rules.base import Rule
 from gradwatch.tracking.search import Searcher
 from tests.kit import counting_calls, loss_of, mlp, operators_run, replace_units, slice_units, step, train
 from tests.support import cases, needs_saved_tensors
@@ -40,6 +42,23 @@ def test_sampled_fields_are_none_between_samples():
     assert [record.step for record in watch._agent.recent() if record.graph_nodes] == [*range(1, 9), 16, 32]
     assert (watch.latest.graph_nodes, watch.latest.host, watch.latest.nodes_built) == (None, None, 8)
     assert watch._agent.status().current.graph_nodes == 12
+
+
+def test_a_pause_inside_a_sample_does_not_end_dense_sampling(monkeypatch):
+    """As when the process is stopped, or waits for a core. Short runs would then hide their leaks."""
+    send = Dispatcher.send
+
+    def send_after_a_pause(self, event, step, *details):
+        if event is Rule.graph_walked and step.number == 5:
+            time.sleep(1.1)
+        send(self, event, step, *details)
+
+    monkeypatch.setattr(Dispatcher, "send", send_after_a_pause)
+    model = mlp()
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    watch = gradwatch.attach(model, opt)
+    train(model, opt, 128)
+    assert {record.step for record in watch._agent.recent() if record.graph_nodes} >= {*range(64, 129, 8)}
 
 
 def test_shape_changes(watched):
