@@ -8,6 +8,7 @@ from gradwatch.records import Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step
 from gradwatch.rules.leaks.piles import growing, growth_notes, limiting, severity, without_holder
 from gradwatch.tracking.growth import Pile
+from gradwatch.tracking.outlook import HostOutlook
 from gradwatch.tracking.trend import Rise
 from gradwatch.wording import count, names, size
 
@@ -39,6 +40,8 @@ class HostLeak(Rule):
 
     def start(self) -> None:
         self._datasets: list[tuple[str, Site | None]] | None = None
+        # Kept, since copied pages are counted by a thread that a busy machine delays, and their rise comes and goes.
+        self._copying: Rise | None = None
 
     def holders_measured(self, step: Step, piles: Mapping[str, Pile]) -> None:
         self.report({cause: _finding(pile) for cause, pile in piles.items() if not pile.is_tensors})
@@ -46,22 +49,30 @@ class HostLeak(Rule):
     def memory_changed(self, step: Step) -> None:
         here, found = frames.site_at(step.backward_position), self.run.unexplained.remainders.values()
         self.report({each.device: without_holder(KIND, each, here) for each in found if not each.is_tensors}, "rest")
-        outlook = self.run.memory.host_outlook
-        copying = outlook.copying_trend.rise
-        copies = copying is not None and _is_leak(copying)
-        rise = copying if copies else outlook.worker_trend.rise
+        self._check_workers(self.run.memory.host_outlook)
+
+    def _check_workers(self, outlook: HostOutlook) -> None:
+        copying, rise = outlook.copying_trend.rise, outlook.worker_trend.rise
+        if copying and _is_leak(copying):
+            self._copying = rise = copying
         if outlook.workers and rise and _is_leak(rise):
             if self._datasets is None:
                 self._datasets = host.loader_datasets()
+            copies = self._copying is not None and _explains(self._copying, rise)
             finding = _workers(rise, outlook.workers, self._datasets, outlook.pressing, copies)
             self.report({"workers": finding}, "workers")
-        elif outlook.workers or not rise:
+        # A rise that is now fitted over a shorter span has not stopped.
+        elif not rise:
             self._datasets = None
             self.report({}, "workers")
 
 
 def _is_leak(rise: Rise) -> bool:
     return rise.span >= _LEAST_STEPS and rise.growth >= _LEAST_GROWTH
+
+
+def _explains(part: Rise, whole: Rise) -> bool:
+    return part.step > whole.since and part.growth >= whole.growth / 3
 
 
 def _finding(pile: Pile) -> Finding:

@@ -1,10 +1,12 @@
 import collections
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from gradwatch.rules.leaks import host_leak
+from gradwatch.tracking.outlook import HostOutlook
 from gradwatch.tracking.trend import Rise
 from tests.kit import MIB, expect, step
 from tests.memory_kit import run_script
@@ -56,3 +58,30 @@ def test_workers_that_never_settle_are_a_warning_even_with_room_to_spare(steps, 
     rise = Rise(0, steps, 2**20, 0.1, steps * 2**20, 2**32, 0)
     assert host_leak._is_leak(rise)
     assert host_leak._workers(rise, 8, [], pressing=False).severity == severity
+
+
+def rise_of(since, until, mebibytes):
+    return Rise(since, until, mebibytes * MIB / (until - since), 0.1, mebibytes * MIB, 2**32, 0)
+
+
+@pytest.mark.parametrize(
+    ("later", "verdict"),
+    [
+        (rise_of(28, 128, 90), ("warning", "keep the data")),
+        (rise_of(36, 288, 173), ("warning", "keep the data")),
+        (rise_of(300, 400, 173), ("info", "cap any cache")),
+        (rise_of(4, 2000, 1500), ("warning", "cap any cache")),
+        (None, None),
+    ],
+    ids=["refitted", "goes on", "another rise", "outgrown", "stopped"],
+)
+def test_a_gap_in_the_count_of_copied_pages_keeps_the_diagnosis(later, verdict):
+    outlook, scopes = HostOutlook(), {}
+    run = SimpleNamespace(memory=SimpleNamespace(host_outlook=outlook), unexplained=SimpleNamespace(remainders={}))
+    rule = host_leak.HostLeak(run, scopes.__setitem__)
+    outlook.workers = 2
+    for copying, rise in [(rise_of(4, 120, 118), rise_of(4, 120, 130)), (None, later)]:
+        outlook.copying_trend.rise, outlook.worker_trend.rise = copying, rise
+        rule.memory_changed(SimpleNamespace(backward_position=None))
+    found = scopes["host_leak workers"].get("workers")
+    assert (found and (found.severity, found.fix[:13])) == verdict
