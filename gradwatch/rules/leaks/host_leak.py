@@ -72,6 +72,7 @@ def _is_leak(rise: Rise) -> bool:
 
 
 def _explains(part: Rise, whole: Rise) -> bool:
+    """Copying that ended before a rise began, or that the rise has far outgrown, is not its cause."""
     return part.step > whole.since and part.growth >= whole.growth / 3
 
 
