@@ -14,6 +14,7 @@ from gradwatch.core.dispatch import Dispatcher
 from gradwatch.probes import dynamo
 from gradwatch.records import ShapeChange
 from gradwatch.rules.base import Rule
+from gradwatch.tracking.sampling import _SHORT_RUN_SECONDS
 from gradwatch.tracking.search import Searcher
 from tests.kit import counting_calls, loss_of, mlp, operators_run, replace_units, slice_units, step, train
 from tests.support import cases, needs_saved_tensors
@@ -50,7 +51,7 @@ def test_a_pause_inside_a_sample_does_not_end_dense_sampling(monkeypatch):
 
     def send_after_a_pause(self, event, step, *details):
         if event is Rule.graph_walked and step.number == 5:
-            time.sleep(1.1)
+            time.sleep(_SHORT_RUN_SECONDS + 0.1)
         send(self, event, step, *details)
 
     monkeypatch.setattr(Dispatcher, "send", send_after_a_pause)

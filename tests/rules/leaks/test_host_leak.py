@@ -53,15 +53,15 @@ def test_the_heap_of_a_new_image_worker_gives_no_warning():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("steps", "severity"), [(1000, "info"), (2100, "warning")])
-def test_workers_that_never_settle_are_a_warning_even_with_room_to_spare(steps, severity):
-    rise = Rise(0, steps, 2**20, 0.1, steps * 2**20, 2**32, 0)
-    assert host_leak._is_leak(rise)
-    assert host_leak._workers(rise, 8, [], pressing=False).severity == severity
-
-
 def rise_of(since, until, mebibytes):
     return Rise(since, until, mebibytes * MIB / (until - since), 0.1, mebibytes * MIB, 2**32, 0)
+
+
+@pytest.mark.parametrize(("steps", "severity"), [(1000, "info"), (2100, "warning")])
+def test_workers_that_never_settle_are_a_warning_even_with_room_to_spare(steps, severity):
+    rise = rise_of(0, steps, mebibytes=steps)
+    assert host_leak._is_leak(rise)
+    assert host_leak._workers(rise, 8, [], pressing=False).severity == severity
 
 
 @pytest.mark.parametrize(
