@@ -75,6 +75,9 @@ def clean_process():
     interval = sys.getswitchinterval()
     yield
     sys.setswitchinterval(interval)
+    was_collecting = gc.isenabled()
+    gc.enable()
+    assert was_collecting, "the collector was left off"
 
 
 @pytest.fixture(params=[True, False], ids=["faulty", "fixed"])

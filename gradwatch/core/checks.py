@@ -14,9 +14,9 @@ import torch
 from torch.optim import Optimizer
 
 from gradwatch.core.dispatch import Dispatcher
-from gradwatch.probes import frames, graph, temporary_hooks
+from gradwatch.probes import collector, frames, graph, temporary_hooks
 from gradwatch.probes.models import ModelView
-from gradwatch.probes.tensors import Node, collector_paused, tensors_in
+from gradwatch.probes.tensors import Node, tensors_in
 from gradwatch.probes.values import why_unreadable
 from gradwatch.records import HostMemory
 from gradwatch.rules.base import Applied, Backward, Failure, Report, Rule, Run, Step, Update
@@ -56,7 +56,7 @@ class Checks:
         if step.walked and step.walked.walks >= max(_WALKS_PER_STEP, step.trace.most_graphs if step.trace else 0):
             return
         run, started = self._run, thread_time()
-        with collector_paused():
+        with collector.paused():
             if walk := self._guarded("walk", run.graphs.walk, step, roots):
                 if not walk.complete:
                     limit = f"the limit is {graph.MOST_NODES:,} nodes"
@@ -187,7 +187,7 @@ class Checks:
     def profile(self, step: Step, seconds: Sequence[float], totals: Sequence[float]) -> None:
         """As a step closes, with the seconds of its phases, and of all steps' so far."""
         started, profiler, was_asked = thread_time(), self._run.profiler, step.trace and step.trace.wants_peaks
-        with collector_paused():
+        with collector.paused():
             known = [each or None for each in seconds], [each or None for each in totals]
             self._guarded("profile", profiler.finish, step, *known)
         profiler.drop(step)

@@ -10,6 +10,7 @@ from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.guard import Guard
+from gradwatch.probes import collector
 from gradwatch.probes.dynamo import opaque
 from gradwatch.probes.watchers import thread
 from gradwatch.profiles import BACKWARD, DATA, UPDATE
@@ -82,6 +83,9 @@ class Gate:
             self.seconds += ended - started
             if self.has_news:
                 self._tell(step)
+        except BaseException:
+            collector.resume()
+            raise
         finally:
             step.busy = False
         return answer
@@ -90,8 +94,12 @@ class Gate:
     def exclusive(self) -> Iterator[Step]:
         """Keeps other threads' events out."""
         step = self.local.step or self._admit_thread()
-        with self._lock:
-            yield step
+        try:
+            with self._lock:
+                yield step
+        except BaseException:
+            collector.resume()
+            raise
 
     def _admit_thread(self) -> Step:
         # The first thread sets `busy` before it reads `_shared`, so it takes the lock or is seen here.

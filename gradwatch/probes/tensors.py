@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 import torch
@@ -108,15 +106,3 @@ class Tally:
             self._counted.add(storage._cdata)
             self.tensors += 1
             self.bytes[str(storage.device)] += storage.nbytes()
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A walk's short-lived objects would otherwise set off full collections, which take seconds on a large heap."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()

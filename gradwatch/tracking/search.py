@@ -7,13 +7,12 @@ from types import FrameType
 
 from torch import Tensor
 
-from gradwatch.probes import frames
+from gradwatch.probes import collector, frames
 from gradwatch.probes.holders import source
 from gradwatch.probes.holders.heap import Layout
 from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.holders.search import Search
 from gradwatch.probes.holders.source import Statement
-from gradwatch.probes.tensors import collector_paused
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import Optimizers
 from gradwatch.tracking.threads import alone
@@ -72,7 +71,7 @@ class Searcher:
     def timed(self) -> Iterator[None]:
         started = time.thread_time()
         try:
-            with collector_paused():
+            with collector.paused():
                 yield
         finally:
             self.seconds += time.thread_time() - started

@@ -1,10 +1,10 @@
 """Steady growth of a device or the host that the holders which were found do not account for."""
 
-import gc
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from gradwatch.probes import collector
 from gradwatch.probes.holders import orphans
 from gradwatch.probes.holders.orphans import Keeper
 from gradwatch.probes.tensors import storage_keys
@@ -59,7 +59,7 @@ class Unexplained:
                 found = replace(found, is_tensors=known.is_tensors, keeper=known.keeper)
             elif not (found.fills_old_pages or found.is_fragmentation):
                 found = self._trace(found)
-            self.remainders[device] = replace(found, collector_is_off=not gc.isenabled())
+            self.remainders[device] = replace(found, collector_is_off=collector.is_switched_off())
 
     def _measure(self, device: str, rise: Rise, step: int) -> Remainder | None:
         """None while it waits for a search."""

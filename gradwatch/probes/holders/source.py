@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ _ADDERS = frozenset(
 _WEIGHTS: dict[Effect, int] = {"adds": 6, "accumulates": 6, "stores": 5, "assigns": 2, "calls": 0}
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 _MOST_LINES = 5000
+_OUR_FILE = "<read by gradwatch>"
+_OUR_WARNINGS = ("ignore", None, Warning, re.compile(_OUR_FILE), 0)
 
 
 @dataclass(frozen=True)
@@ -173,14 +176,8 @@ def _is_local(codes: list[CodeType]) -> bool:
 @functools.lru_cache(maxsize=32)
 def _parse(file: str, text: str) -> tuple[Statement, ...]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
-    except (
-        SyntaxError,
-        ValueError,
-        RecursionError,
-    ) as error:  # a notebook's magics, or an edited file
+        tree = _tree(text)
+    except (SyntaxError, ValueError, RecursionError) as error:  # a notebook's magics, or an edited file
         pass_on(error)
         return ()
     found = []
@@ -205,6 +202,17 @@ def _parse(file: str, text: str) -> tuple[Statement, ...]:
             )
         pending += [(child, function, function_line) for child in ast.iter_child_nodes(node)]
     return tuple(sorted(found, key=lambda statement: statement.line))
+
+
+def _tree(text: str) -> ast.Module:
+    """Without its syntax warnings. `catch_warnings` would hide other threads' warnings, and two at once for good."""
+    filters: Any = warnings.filters
+    try:
+        filters.insert(0, _OUR_WARNINGS)
+        return ast.parse(text, _OUR_FILE)
+    finally:
+        if _OUR_WARNINGS in filters:
+            filters.remove(_OUR_WARNINGS)
 
 
 def _effects(node: ast.AST) -> Iterator[tuple[ast.expr, Effect, Sequence[ast.expr]]]:

@@ -188,17 +188,23 @@ def _marking(number: int) -> Iterator[object]:
     return map(deque, [map(torch.UntypedStorage, (MARK_BYTES, number))], [0])
 
 
+def _variable(symbol: str) -> ctypes.c_int:
+    with tolerating(OSError, ValueError):  # a build that does not export it
+        return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
+    return ctypes.c_int()
+
+
 @contextmanager
 def _quiet(symbol: str, level: int) -> Iterator[None]:
-    threshold = ctypes.c_int()
-    with tolerating(OSError, ValueError):  # a build that does not export it
-        threshold = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
+    threshold = _variable(symbol)
     before = threshold.value
     try:
-        threshold.value = max(before, level)
+        if before < level:  # else another thread may have raised it, and will put it back
+            threshold.value = level
         yield
     finally:
-        threshold.value = before
+        if before < level:
+            threshold.value = before
 
 
 @contextmanager
