@@ -5,7 +5,7 @@ Nothing here refers to a tensor, so any thread may read it. Unknown is None, nev
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -413,8 +413,11 @@ class Source(Protocol):
     def recent(self) -> tuple[StepRecord, ...]:
         """The last 1,024 steps."""
 
-    def timeline(self) -> tuple[StepRecord, ...]:
-        """The whole run in at most 1,024 evenly spaced steps and the slowest, with sampled fields filled in."""
+    def timeline(self, known: Container[int] = ()) -> tuple[StepRecord, ...]:
+        """The whole run in at most 1,024 evenly spaced steps and the slowest, with sampled fields filled in.
+
+        Without the `known` steps, since making a record is most of the work.
+        """
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         """The last 1,024 shape changes with their steps, those of an unfinished step included."""

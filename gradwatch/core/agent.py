@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -255,8 +255,8 @@ class Agent:
     def recent(self) -> tuple[StepRecord, ...]:
         return self.history.recent()
 
-    def timeline(self) -> tuple[StepRecord, ...]:
-        return self.history.timeline()
+    def timeline(self, known: Container[int] = ()) -> tuple[StepRecord, ...]:
+        return self.history.timeline(known)
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()

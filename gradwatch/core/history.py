@@ -89,9 +89,9 @@ class History:
     def recent(self) -> tuple[StepRecord, ...]:
         return tuple(_record(row, {}) for row in tuple(self._recent))
 
-    def timeline(self) -> tuple[StepRecord, ...]:
+    def timeline(self, known: Container[int] = ()) -> tuple[StepRecord, ...]:
         slowest = (each[2:] for each in tuple(self._slowest))
-        rows = {row[0]: (row, samples) for row, samples in (*tuple(self._timeline), *slowest)}
+        rows = {row[0]: (row, samples) for row, samples in (*tuple(self._timeline), *slowest) if row[0] not in known}
         return tuple(_record(rows[step][0], {**rows[step][1], "shape_changes": ()}) for step in sorted(rows))
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:

@@ -1,6 +1,7 @@
 """Tells of a failure that no watch was there to see: after the last one had ended, or before the first began."""
 
 import time
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class _Ended:
     def recent(self) -> tuple[StepRecord, ...]:
         return ()
 
-    timeline = recent
+    def timeline(self, known: Container[int] = ()) -> tuple[StepRecord, ...]:
+        return ()
 
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return ()

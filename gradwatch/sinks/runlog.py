@@ -20,7 +20,7 @@ from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
 from gradwatch.profiles import Profile
-from gradwatch.records import Finding, Identity, Round, ShapeChange, Source, Status, StepRecord, at_least, verdict_of
+from gradwatch.records import Finding, Identity, Round, ShapeChange, Source, Status, at_least, verdict_of
 from gradwatch.report.logformat import FORMAT, VERSION, encode, encode_step, line
 
 DEFAULT_FOLDER = "gradwatch-logs"
@@ -155,7 +155,7 @@ class _File:
         """The steps, shape changes and profiles that the file lacks."""
         if afresh:
             self._steps, self._changes, self._rounds, self._profiles = set(), set(), set(), {}
-        records: list[StepRecord] = [*(self._source.recent() if with_recent else ()), *self._source.timeline()]
+        records = [*(self._source.recent() if with_recent else ()), *self._source.timeline(self._steps)]
         if status.current:
             records.append(status.current)
         steps = {record.step: record for record in records if record.step not in self._steps}

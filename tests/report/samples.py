@@ -73,11 +73,11 @@ class Run:
     def recent(self):
         return tuple(map(self._step, range(max(1, self.steps - 1023), self.steps + 1)))
 
-    def timeline(self):
+    def timeline(self, known=()):
         stride = 1
         while self.steps // stride > 1024:
             stride *= 2
-        return tuple(map(self._step, range(stride, self.steps + 1, stride)))
+        return tuple(self._step(each) for each in range(stride, self.steps + 1, stride) if each not in known)
 
     def changes(self):
         return tuple(self.shape_changes)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from gradwatch.config import Settings
+from gradwatch.core import history
 from gradwatch.guard import Guard
 from gradwatch.report.reader import read_log
 from gradwatch.sinks import runlog
@@ -165,7 +166,7 @@ def test_every_field_of_version_1_is_still_written(tmp_path):
     old = read_log(VERSION_1, [])
     run = Run()
     run.status, run.changes = lambda: old.status, lambda: old.changes
-    run.recent = run.timeline = lambda: old.steps
+    run.recent = run.timeline = lambda *_: old.steps
     assert fields(save(run, tmp_path)) >= fields(VERSION_1)
 
 
@@ -173,3 +174,17 @@ def test_every_field_of_version_1_is_still_written(tmp_path):
 def test_numbers_that_json_lacks_are_left_out(value):
     record = dataclasses.replace(step(1), sparsity=value)
     assert "sparsity" not in runlog.encode(record)
+
+
+def test_a_flush_makes_records_only_of_new_steps(tmp_path, monkeypatch, watched):
+    _, opt, watch = watched
+    file, made, make = runlog._File(watch._agent, tmp_path / "own"), set(), history._record
+    for _ in range(100):
+        opt.step()
+    file.update([], last=False)
+    for _ in range(3):
+        opt.step()
+    monkeypatch.setattr(history, "_record", lambda row, samples: made.add(row[0]) or make(row, samples))
+    file.update([], last=False)
+    assert made == {101, 102, 103}
+    assert [record.step for record in read(tmp_path / "own").steps] == list(range(1, 104))
