@@ -65,6 +65,7 @@ class Holders:
         self.holdings: list[Holding] = []
         self.next_look: int | None = None
         self._searcher = searcher
+        self._heap = malloc.Heap()
         self._gauges: dict[str, Gauge] = {}
         self._room: dict[str, int] = {}
         self._by_step, self._by_batch = Growths(), Growths()
@@ -81,7 +82,7 @@ class Holders:
             levels["cpu"] = host.process_bytes
             self._room["cpu"] = (host.limit_bytes or 0) - host.used_bytes
             # The resident size stands still while a leak fills memory that was freed earlier.
-            if (in_use := malloc.bytes_in_use()) is not None:
+            if (in_use := self._heap.bytes_in_use()) is not None:
                 levels["malloc"] = in_use
         step, due = at.step, not at.batch and self.next_look is not None and at.step >= self.next_look
         # An old high would hide a leak beneath it, but forgetting it at once would mean searches in every epoch.

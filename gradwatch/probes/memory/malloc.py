@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from time import monotonic, thread_time
 from typing import Any
 
 from gradwatch.interrupts import pass_on
 
+# A reading goes through every free chunk, and a leak leaves ever more of them. So readings are rationed.
+_ALLOWANCE_SECONDS = 1.0
+_ALLOWANCE_SHARE = 0.001
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -26,11 +30,20 @@ def _mallinfo() -> Any:
     return function
 
 
-def bytes_in_use() -> int | None:
-    if _mallinfo() is None:
-        return None
-    info = _mallinfo()()
-    return int(info.uordblks + info.hblkhd)
+class Heap:
+    def __init__(self) -> None:
+        self._started = monotonic()
+        self._seconds = 0.0
+        self._in_use: int | None = None
+
+    def bytes_in_use(self) -> int | None:
+        """The last reading, while another cannot be afforded."""
+        if _mallinfo() and self._seconds < _ALLOWANCE_SECONDS + _ALLOWANCE_SHARE * (monotonic() - self._started):
+            started = thread_time()
+            info = _mallinfo()()
+            self._seconds += thread_time() - started
+            self._in_use = int(info.uordblks + info.hblkhd)
+        return self._in_use
 
 
 def bytes_free() -> int:
