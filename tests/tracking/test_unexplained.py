@@ -59,7 +59,7 @@ CASES = {
         "host_leak",
         "`staging`",
     ),
-    "cycles": (CYCLES, "gather()", "tensor_leak", "collector is switched off"),
+    "cycles": (CYCLES, "gather()", "tensor_leak", "through `visit` hold; Python's collector is switched off"),
     "sum of holders": (
         "a, b, c = [], [], []",
         "a.append(torch.ones(60_000)), b.append(torch.ones(60_000)), c.append(torch.ones(60_000))",

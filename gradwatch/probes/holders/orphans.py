@@ -18,6 +18,8 @@ from gradwatch.records import Site
 _MOST_BLOCKS = 4_000_000
 _MOST_LEVELS = 8
 _WIDEST_LEVEL = 24
+# Python 3.12 freezes a few hundred objects of its own.
+_FEW_FROZEN = 2000
 
 
 @dataclass(frozen=True)
@@ -47,21 +49,28 @@ def tensors(counted: Collection[int], device: str) -> tuple[int, list[Any]]:
 
 
 def keeper_of(level: list[Any]) -> Keeper | None:
-    """It empties the list, which must be the caller's only reference. None if the way is too long."""
+    """It empties the list, which must be the caller's only reference. None if the way is too long, or hidden."""
     found = {id(each): each for each in level}
     for _ in range(_MOST_LEVELS):
-        above = gc.get_referrers(*level)
-        level[:] = [each for each in above if id(each) not in (id(found), id(level)) and id(each) not in found]
-        above.clear()
-        level[:] = [each for each in level if type(each) is not FrameType][:_WIDEST_LEVEL]
+        level[:] = _referrers(level, found)[:_WIDEST_LEVEL]
         if not level:
-            return _closed(found)
+            keeper = _closed(found)
+            # The scan does not see what gc.freeze() has set aside, so that may be the holder.
+            return None if keeper.form == "outside" and gc.get_freeze_count() > _FEW_FROZEN else keeper
         if named := next(filter(None, (_global(each, found) for each in level)), None):
             level.clear()
             return named
         found.update(zip(map(id, level), level, strict=True))
     level.clear()
     return None
+
+
+def _referrers(level: list[Any], found: dict[int, Any]) -> list[Any]:
+    """Without those that are known, and our own."""
+    # Python 3.13 counts the call's tuple of arguments among them, so it must be one that we know.
+    arguments = tuple(level)
+    known = {id(arguments), id(level), id(found), *found}
+    return [each for each in gc.get_referrers(*arguments) if id(each) not in known and type(each) is not FrameType]
 
 
 def _global(holder: Any, found: Collection[int]) -> Keeper | None:
