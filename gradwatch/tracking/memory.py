@@ -118,7 +118,8 @@ class Memory:
         news = False
         for memory in self.devices:
             news |= self.device_outlooks[memory.device].add(step, time, memory)
-        if host and self._host.limit:
+        # After a partial reading, all that the workers held from the start would pass for growth.
+        if host and self._host.limit and not self._host.is_partial:
             news |= self.host_outlook.add(step, time, host, self._host.limit, self._host.surge, self._host.copied)
         return news
 

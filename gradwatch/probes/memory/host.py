@@ -28,7 +28,7 @@ _REST_FACTOR = 30
 # Until it has worked this long it hardly rests, so that a short run has a curve too.
 _ALLOWANCE_SECONDS = 1.0
 _STATUS = re.compile(rb"(VmHWM|VmRSS|RssAnon|RssShmem):\s+(\d+)")
-_ROLLUP = re.compile(rb"(Pss_Anon|Pss_Shmem):\s+(\d+)")
+_ROLLUP = re.compile(rb"(Anonymous|Pss_Anon|Pss_Shmem):\s+(\d+)")
 
 
 class Host:
@@ -38,6 +38,8 @@ class Host:
         self.surge = 0
         # Pages that the present workers once shared, and have since had to copy.
         self.copied = 0
+        # The last reading leaves out the workers, whose first measurement is still under way.
+        self.is_partial = False
         self._first_shared: dict[int, int] = {}
         self._stated_limit = stated_limit
         self._limits: Limits | None = None
@@ -53,7 +55,8 @@ class Host:
         is_record = self._high_water is not None and high_water > self._high_water
         self.surge, self._high_water = (high_water - resident if is_record else 0), high_water
         workers = {pid: sizes[0] for pid in _worker_pids() if (sizes := _resident(pid)) and sizes[0]}
-        shared = self._sharing.latest(list(workers))
+        measured = self._sharing.latest(list(workers))
+        self.is_partial, shared = bool(workers) and measured is None, measured or {}
         added = [max(0, amount - shared[pid]) for pid, amount in workers.items() if pid in shared]
         first = self._first_shared = {pid: self._first_shared.get(pid, shared[pid]) for pid in workers if pid in shared}
         self.copied = max(0, sum(amount - shared[pid] for pid, amount in first.items()))
@@ -75,13 +78,13 @@ class _Sharing:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._pids: Sequence[int] = ()
-        self._shared: dict[int, int] = {}
+        self._shared: dict[int, int] | None = None
         self._wanted = threading.Event()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def latest(self, pids: Sequence[int]) -> dict[int, int]:
-        """Returns the last measurement and asks for another."""
+    def latest(self, pids: Sequence[int]) -> dict[int, int] | None:
+        """Returns the last measurement, if there has been one, and asks for another."""
         if pids and not self._closing.is_set():
             self._pids = pids
             self._wanted.set()
@@ -117,8 +120,11 @@ def _measure_sharing(pids: Sequence[int]) -> dict[int, int]:
 
 def _overlap(pid: int) -> int | None:
     """Resident bytes less the proportional share, in which a page of n processes counts 1/n."""
-    shares, sizes = _figures(f"/proc/{pid}/smaps_rollup", _ROLLUP), _resident(pid)
-    return max(0, sizes[0] - sum(shares.values())) if shares and sizes else None
+    rollup, status = _figures(f"/proc/{pid}/smaps_rollup", _ROLLUP), _figures(f"/proc/{pid}/status", _STATUS)
+    if len(rollup) < 3 or b"RssShmem" not in status:
+        return None
+    # From one file where it has both figures, since a worker allocates between two reads.
+    return max(0, rollup[b"Anonymous"] - rollup[b"Pss_Anon"] + status[b"RssShmem"] - rollup[b"Pss_Shmem"])
 
 
 def _not_private(pids: Sequence[int]) -> dict[int, int]:

@@ -2,11 +2,14 @@
 
 import mmap
 import multiprocessing
+import threading
 
 import pytest
 
+from gradwatch.core.agent import agents
 from gradwatch.guard import Guard
 from gradwatch.probes.memory import host
+from tests.kit import step
 from tests.support import wait_for
 
 MiB = 2**20
@@ -76,6 +79,35 @@ def test_workers_add_only_what_they_do_not_share(probe, monkeypatch, proportiona
                 ours.send(0)
                 worker.join()
     assert (probe.read().workers, probe.read().worker_bytes) == (0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("measurable", [True, False])
+def test_what_a_worker_held_from_the_start_is_not_growth(watched, monkeypatch, measurable):
+    model, opt, _ = watched
+    (agent,) = agents()
+    memory, measure, may_measure = agent.run.memory, host._measure_sharing, threading.Event()
+    monkeypatch.setattr(host, "_measure_sharing", lambda pids: may_measure.wait() and measurable and measure(pids))
+    fork = multiprocessing.get_context("fork")
+    ours, theirs = fork.Pipe()
+    worker = fork.Process(target=serve, args=(theirs,), daemon=True)
+    worker.start()
+    try:
+        ours.send(300 * MiB)
+        ours.recv()
+        for _ in range(3):
+            step(model, opt)
+        may_measure.set()
+        wait_for(lambda: memory.read_host() and not memory._host.is_partial)
+        for _ in range(5):
+            step(model, opt)
+    finally:
+        may_measure.set()
+        ours.send(0)
+        worker.join()
+    readings = [used for _, used in memory.host_outlook.recent]
+    assert len(readings) >= 4
+    assert max(readings) - min(readings) < 150 * MiB
 
 
 def test_psutil_stands_in_where_there_is_no_proc(probe, monkeypatch):

@@ -22,13 +22,15 @@ def watch(loop):
 
 
 STEPS_TO_THE_LIMIT = 300
+# The leak must dwarf the 30 MiB of shared pages that a search for its holder has the kernel copy, once.
+CLIP_BYTES = 5 * 2**20
 
 
 SCRIPT = """
     import json, os, psutil, torch, gradwatch
     from tests.memory_kit import Loop, scrape
 
-    MiB = 2**20
+    CLIP = {clip}
 
     class Clips(torch.utils.data.Dataset):
         def __init__(self):
@@ -38,7 +40,7 @@ SCRIPT = """
             return 1000
 
         def __getitem__(self, index):
-            self.cache[index % {cached}] = b"x" * 2 * MiB
+            self.cache[index % {cached}] = b"x" * CLIP
             return torch.randn(16)
 
     loop = Loop()
@@ -56,7 +58,7 @@ SCRIPT = """
             if line.startswith(("Pss_Anon", "Pss_Shmem"))
         )
 
-    limit = used() + {steps} * 2 * MiB
+    limit = used() + {steps} * CLIP
     os.environ["GRADWATCH_HOST_MEMORY_LIMIT"] = str(limit)
     watch = gradwatch.attach(loop.model, loop.opt)
     first = None
@@ -66,7 +68,7 @@ SCRIPT = """
         sum(range(200_000))
         for finding in watch.findings:
             if finding.kind == "memory_exhaustion" and not first:
-                first = finding.step, finding.message, (limit - used()) / (2 * MiB)
+                first = finding.step, finding.message, (limit - used()) / CLIP
     print(json.dumps({{
         "first": first,
         "findings": {{finding.kind: str(finding) for finding in watch.findings if finding.severity != "info"}},
@@ -76,7 +78,7 @@ SCRIPT = """
 
 
 def train(workers, cached):
-    result = run_script(SCRIPT.format(workers=workers, cached=cached, steps=STEPS_TO_THE_LIMIT))
+    result = run_script(SCRIPT.format(workers=workers, cached=cached, steps=STEPS_TO_THE_LIMIT, clip=CLIP_BYTES))
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -123,7 +125,7 @@ def test_a_leak_is_forecast_and_named(workers, culprit):
     assert step <= STEPS_TO_THE_LIMIT / 2
     steps_left = int(message.partition("host memory runs out in about ")[2].split()[0])
     assert steps_left == pytest.approx(truly_left, rel=0.2)
-    assert outcome["series"]["memory_growth_per_step_bytes"] == pytest.approx(2 * 2**20, rel=0.2)
+    assert outcome["series"]["memory_growth_per_step_bytes"] == pytest.approx(CLIP_BYTES, rel=0.2)
     assert "GRADWATCH_HOST_MEMORY_LIMIT" in outcome["findings"]["memory_exhaustion"]
     assert culprit in outcome["findings"]["host_leak"]
 
