@@ -5,8 +5,9 @@ import os
 from selenium import webdriver
 
 from gradwatch.cli import main
+from gradwatch.sinks import server
 from tests.report.samples import save
-from tests.support import program
+from tests.support import program, wait_for
 
 
 def start_browser(profile):
@@ -32,6 +33,12 @@ def texts(browser, selector):
     return browser.execute_script(
         "return [...document.querySelectorAll(arguments[0])].map(n => n.textContent)", selector
     )
+
+
+def follow(browser, watch):
+    """Opens the live page, and waits until it holds the answer open by which it learns of the end."""
+    browser.get(watch.url)
+    wait_for(lambda: any(client.more for client in list(server._shared._listener._clients.values())))
 
 
 def open_saved(browser, folder, *runs):

@@ -13,7 +13,7 @@ from selenium.webdriver.support.select import Select
 import gradwatch
 from gradwatch.records import ShapeChange
 from tests.kit import loss_of, mlp, train
-from tests.report.browser import emulate, open_saved, texts
+from tests.report.browser import emulate, follow, open_saved, texts
 from tests.report.samples import LEAK, NOTICE, PRUNED, Run
 from tests.support import needs_saved_tensors, wait_for
 
@@ -131,7 +131,7 @@ def test_the_live_page_follows_a_real_run(browser):
 
     with gradwatch.attach(model, opt) as watch:
         train(leak=False)
-        browser.get(watch.url)
+        follow(browser, watch)
         assert texts(browser, "#state, #verdict") == ["running", "Running"]
         model.get_parameter("<script>").data = torch.full((2,), 7654321.0)
         train(leak=True)

@@ -18,7 +18,7 @@ from gradwatch.probes.graph import READS_SAVED
 from gradwatch.report import standing
 from tests.kit import MIB, mlp, step, train
 from tests.launch.launch import environment, python, write
-from tests.report.browser import emulate, open_saved, texts
+from tests.report.browser import emulate, follow, open_saved, texts
 from tests.support import wait_for
 
 JOB = """
@@ -103,9 +103,7 @@ def test_an_exit_with_a_message_is_a_failure_with_that_message(capsys):
 def test_another_job_on_the_port_is_offered_and_when_it_is_killed_it_is_lost(browser, start, tmp_path):
     model, opt, watch = network(run="first")
     train(model, opt, 5)
-    browser.get(watch.url)
-    wait_for(lambda: browser.execute_script("return view.time") > time.time() - 1)
-    time.sleep(0.5)
+    follow(browser, watch)
     watch.detach()
     wait_for(lambda: "It kept no log" in says(browser, "finished clean"))
     job, _ = start(urlsplit(watch.url).port)
@@ -114,7 +112,9 @@ def test_another_job_on_the_port_is_offered_and_when_it_is_killed_it_is_lost(bro
     )
     assert "5 steps" in says(browser, "finished clean", "successor") and texts(browser, "#run") == ["first"]
     browser.find_element("css selector", "#successor button").click()
-    assert "20 steps" in says(browser, "running") and texts(browser, "#run") == ["script"]
+    # The page may have last heard from the job while it was still stepping.
+    wait_for(lambda: "20 steps" in says(browser, "running"))
+    assert texts(browser, "#run") == ["script"]
     wait_for(lambda: b'"step":20' in b"".join(map(Path.read_bytes, Path().glob("logs/*.jsonl"))))
     job.kill()
     job.wait()
@@ -137,8 +137,7 @@ def test_a_job_that_hangs_is_stalled_and_for_how_long(browser, monkeypatch):
 
 def test_a_hidden_tab_learns_how_a_short_job_ended(browser, tmp_path):
     model, opt, watch = network()
-    browser.get(watch.url)
-    time.sleep(0.5)
+    follow(browser, watch)
     browser.execute_script("window.seen = []; document.onvisibilitychange = () => seen.push(document.hidden)")
     page = browser.current_window_handle
     browser.switch_to.new_window("tab")
