@@ -131,10 +131,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getNewStream(Device d, int) const override { return getStream(d); }
   Stream exchangeStream(Stream s) const override { return s; }
   // By the device's clock a kernel takes a millisecond, and the host no time but what it says that it has waited.
-  void record(void** event, const Stream&, const DeviceIndex, const c10::EventFlag) const override {
+  // As on CUDA, recording, timing and destroying a torch.Event each end by setting the device that was current.
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override { if (event) touch(current); }
+  void record(void** event, const Stream& s, const DeviceIndex, const c10::EventFlag) const override {
+    touch(s.device_index()), touch(current);
     *event = reinterpret_cast<void*>(1 + state.launches + state.waited_ms);
   }
   double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    touch(current);
     TORCH_CHECK(!state.lagging, "both events must be completed before calculating elapsed time");
     return reinterpret_cast<intptr_t>(end) - reinterpret_cast<intptr_t>(start);
   }

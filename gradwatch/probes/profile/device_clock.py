@@ -12,7 +12,8 @@ def now(device: torch.device) -> Any:
     """An event that will note when the device gets this far; None where the backend has none. Not during a capture."""
     module: Any = getattr(torch, device.type, None)
     with tolerating(AttributeError, RuntimeError, TypeError, ValueError):
-        if hasattr(torch, "accelerator"):
+        # torch.Event goes back to the current device by cudaSetDevice, which makes a context there.
+        if hasattr(torch, "accelerator") and device.type != "cuda":
             event, stream = torch.Event(device, enable_timing=True), torch.accelerator.current_stream(device)
         else:
             event, stream = module.Event(enable_timing=True), module.current_stream(device)
