@@ -42,5 +42,5 @@ def examine(run: Run, step: Step, left: Sequence[FrameType], nodes: list[Node], 
     if measured := run.profiler.with_peaks:
         heading = f"by the profile of step {measured.step:,}, whose peak was {size(measured.peak_bytes or 0)}"
         notes += [f"{heading}: {each}" for each in measured.advice if each.saves_bytes or each.kind == "largest_batch"]
-    advice = checkpoint_by_size(modules)
+    advice = checkpoint_by_size(modules, dict(named.values()))
     return Layers(tuple(map(printable, notes)), advice.text if advice else None)

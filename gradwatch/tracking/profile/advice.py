@@ -10,12 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Adam, AdamW, Optimizer
 
 from gradwatch.module_tree import ModuleProfile, fold, pattern
 from gradwatch.probes.private import find
 from gradwatch.profiles import Advice, Profile
 from gradwatch.tracking.profile.calls import Call
+from gradwatch.tracking.profile.checkpoint_switch import how_to_checkpoint
 from gradwatch.tracking.profile.ledger import Ledger
 from gradwatch.tracking.profile.trace import Trace
 from gradwatch.tracking.profile.what_if import Range, WhatIf, is_batch_by_batch
@@ -31,7 +33,7 @@ _KINDS_OF_BLOCK_TRIED = 6
 _MOSTLY = 0.5
 
 _HALVE = "halve the batch (if you then accumulate over two halves, the gradients stay in memory and take some back)"
-_AUTOCAST = "run the forward under torch.autocast, in bfloat16 or float16"
+_AUTOCAST = "run the forward under torch.autocast, in bfloat16, and call .float() on its output for the loss"
 _FREE = "call opt.zero_grad() before the forward, with set_to_none=True: the last step's gradients are still there"
 
 
@@ -48,7 +50,7 @@ def from_replay(ledger: Ledger, trace: Trace, job: Job) -> tuple[list[Advice], i
     """Also returns the largest batch."""
     what_if = WhatIf(ledger, trace, [(each.numel(), each.numel() * each.element_size()) for each in job.parameters])
     peak, options = what_if.peak, list[tuple[Advice, Range]]()
-    if trace.calls.batch_size != 1 and any(graph.savings for graph in trace.graphs):
+    if _can_halve(trace, job) and any(graph.savings for graph in trace.graphs):
         options.append((Advice("halve_batch", _HALVE), what_if.scaled_batch(0.5)))
     options += _best_checkpoint(what_if, trace, job)
     if trace.old_gradients and trace.backwards == 1:
@@ -82,8 +84,8 @@ def from_counters(profile: Profile, trace: Trace, job: Job) -> tuple[list[Advice
     if profile.peak_phase in ("update", None) and (together := list(filter(_steps_all_at_once, job.optimizers))):
         found.append(_no_foreach(together))
     if profile.peak_phase != "update" and (total.saved_bytes or 0) > 4 * _WORTH * peak:
-        found += filter(None, [checkpoint_by_size(profile.modules)])
-        found += [Advice("halve_batch", _HALVE)] * (trace.calls.batch_size != 1)
+        found += filter(None, [checkpoint_by_size(profile.modules, dict(job.modules))])
+        found += [Advice("halve_batch", _HALVE)] * _can_halve(trace, job)
         if _is_float32(trace) and (total.saved_bytes or 0) > 2 * total.parameter_bytes:
             found.append(Advice("mixed_precision", _AUTOCAST))
     # All that the forward and the backward add is taken to grow with the batch, which errs on the safe side.
@@ -94,16 +96,18 @@ def from_counters(profile: Profile, trace: Trace, job: Job) -> tuple[list[Advice
     return _with_largest_batch(found, factor and max(factor, 1), trace, job)
 
 
-def checkpoint_by_size(modules: Sequence[ModuleProfile]) -> Advice | None:
+def checkpoint_by_size(modules: Sequence[ModuleProfile], named: Mapping[str, nn.Module]) -> Advice | None:
     """The repeated block that saves most, where that is a good part of all."""
     root = fold(modules)
     blocks = [each.total for _, each in root.descend() if each.total.count > 1 and each.children]
     best = max(blocks, key=lambda each: each.saved_bytes or 0, default=None)
     if best is None or not best.saved_bytes or 4 * best.saved_bytes < (root.total.saved_bytes or 0):
         return None
+    example = next((name for name, module in named.items() if name and type(module).__name__ == best.kind), None)
+    if example is None or (how := how_to_checkpoint(named, example)) is None:
+        return None
     which = f"{_spelled([best.name])} ({count(best.count, 'block')})"
-    text = f"checkpoint {which}, whose activations take {size(best.saved_bytes)}"
-    return Advice("checkpoint", text)
+    return Advice("checkpoint", f"checkpoint {which}, whose activations take {size(best.saved_bytes)}, {how}")
 
 
 def waiting_for_data(seconds: Sequence[float | None]) -> list[Advice]:
@@ -141,9 +145,12 @@ def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> Iterator[tuple[
         if name and module is not None and call.end and (call.has_calls or module._parameters):
             groups.setdefault(key := (call.depth, type(module)), []).append(call)
             sizes[key] += before[bisect_left(saved, (call.end.date,))] - before[bisect_left(saved, (call.start.date,))]
-    # The second forward would find its input changed.
-    for key in [key for key, calls in groups.items() if any(call.works_in_place for call in calls)]:
-        del sizes[key]
+    named = dict(job.modules)
+    ways = {key: how_to_checkpoint(named, modules[calls[0].module][0]) for key, calls in groups.items()}
+    for key, calls in groups.items():
+        # The second forward of a block that works in place would find its input changed.
+        if ways[key] is None or any(call.works_in_place for call in calls):
+            del sizes[key]
     tried = [
         (key, what_if.checkpointed(groups[key])) for key, total in sizes.most_common(_KINDS_OF_BLOCK_TRIED) if total
     ]
@@ -151,23 +158,32 @@ def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> Iterator[tuple[
         most = what_if.peak - min(after.high for _, after in tried)
         good = [(key, after) for key, after in tried if what_if.peak - after.high >= most - 0.1 * abs(most)]
         key, after = min(good, key=lambda option: option[0][0])
-        yield _checkpoint(modules, groups[key]), after
+        yield _checkpoint(modules, groups[key], ways[key]), after
 
 
-def _checkpoint(modules: Mapping[int, tuple[str, nn.Module]], calls: Sequence[Call]) -> Advice:
+def _checkpoint(modules: Mapping[int, tuple[str, nn.Module]], calls: Sequence[Call], how: str | None) -> Advice:
     blocks = list(dict.fromkeys(modules[call.module][0] for call in calls))
     folded = pattern(blocks)
     alike = (name for name, _ in modules.values() if name and pattern([name, *blocks[:1], *blocks[-1:]]) == folded)
     which = _spelled([folded] if folded and set(alike) <= set(blocks) else blocks)
     kind = type(modules[calls[0].module][1]).__name__
     which += f" ({len(blocks):,} of {kind})" if len(blocks) > 1 else f" ({kind})"
-    text = f"checkpoint {which} with torch.utils.checkpoint, use_reentrant=False; their forward then runs twice"
+    text = f"checkpoint {which} {how}; their forward then runs twice"
+    if any(isinstance(part, _BatchNorm) for part in modules[calls[0].module][1].modules()):
+        text += ", and their batch norms update their statistics twice"
     return Advice("checkpoint", text, modules=tuple(blocks[:1000]))
 
 
 def _spelled(blocks: Sequence[str]) -> str:
     """The layers of a model that is itself a Sequential have numbers for names."""
     return "the model's layers " * (blocks[0][0] in "*{0123456789") + names(blocks)
+
+
+def _can_halve(trace: Trace, job: Job) -> bool:
+    """A batch norm can refuse a batch of one."""
+    has_batch_norm = any(isinstance(module, _BatchNorm) for _, module in job.modules)
+    smallest = 2 if has_batch_norm else 1
+    return trace.calls.batch_size is None or trace.calls.batch_size >= 2 * smallest
 
 
 def _is_float32(trace: Trace) -> bool:
