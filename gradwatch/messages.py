@@ -1,4 +1,4 @@
-"""All that gradwatch says in a job goes to the `gradwatch` logger, which prints to stderr unless set up otherwise.
+"""All that gradwatch says in a job goes to the `gradwatch` logger, and a warning that nobody takes goes to stderr.
 
 Handlers run on a thread of their own. There one that raises or hangs cannot reach the training loop, and `logging`
 cannot swallow what a signal handler raises.
@@ -31,7 +31,9 @@ atexit.register(_waiting.clear)
 
 
 def say(text: str, level: int = logging.WARNING) -> None:
-    if not _log.isEnabledFor(level):
+    # dictConfig and fileConfig disable every logger that they do not name.
+    _log.disabled = False
+    if not _log.isEnabledFor(level) and not _needs_last_resort(level):
         return
     _waiting.append((contextvars.copy_context(), level, text))
     if not _writing.locked():
@@ -53,10 +55,26 @@ def _write() -> None:
         try:
             with contextlib.suppress(BaseException):
                 context, level, text = _waiting.popleft()
-                context.run(_log.log, level, "%s", text)
+                context.run(_emit, level, text)
         finally:
             _was_slow = time.monotonic() - started > _PATIENCE_SECONDS
             _writing.release()
+
+
+def _emit(level: int, text: str) -> None:
+    if not _needs_last_resort(level):
+        _log.log(level, "%s", text)
+    elif logging.lastResort:
+        logging.lastResort.handle(_log.makeRecord(_log.name, level, __file__, 0, "%s", (text,), None))
+
+
+def _needs_last_resort(level: int) -> bool:
+    """Whether the root logger's settings would drop a warning. Only what is set on our own logger may do that."""
+    is_set_up = _log.level or _log.handlers or _log.filters or not _log.propagate
+    if level < logging.WARNING or is_set_up or level <= logging.root.manager.disable:
+        return False
+    handlers = (each for each in logging.root.handlers if not isinstance(each, logging.NullHandler))
+    return level < logging.root.level or all(level < each.level for each in handlers)
 
 
 def _forget_in_child() -> None:

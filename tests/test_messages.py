@@ -2,6 +2,7 @@
 
 import io
 import logging
+import logging.config
 import sys
 import threading
 
@@ -12,7 +13,7 @@ from torch import nn
 import gradwatch
 from gradwatch import messages
 from gradwatch.cli import main
-from tests.kit import eventful_run
+from tests.kit import eventful_run, step
 from tests.memory_kit import saved_logs
 from tests.sinks.parts import get
 
@@ -85,3 +86,35 @@ def test_control_characters_are_escaped_everywhere(caplog, capsys, character, sh
         text = text.decode() if isinstance(text, bytes) else text
         assert f"{shown}X" in text
         assert name not in text
+
+
+@pytest.fixture
+def logging_put_back(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.config, "_clearExistingHandlers", lambda: None)
+    loggers = [each for each in logging.root.manager.loggerDict.values() if isinstance(each, logging.Logger)]
+    before = [(each, each.level, each.disabled) for each in (logging.root, *loggers)]
+    yield
+    for logger, level, disabled in before:
+        logger.disabled = disabled
+        logger.setLevel(level)
+
+
+@pytest.mark.parametrize(
+    ("handler", "root_level", "own", "times"),
+    [
+        ({"class": "logging.StreamHandler"}, "INFO", {}, 1),
+        ({"class": "logging.StreamHandler"}, "CRITICAL", {}, 1),
+        ({"class": "logging.StreamHandler", "level": "CRITICAL"}, "INFO", {}, 1),
+        ({"class": "logging.NullHandler"}, "INFO", {}, 1),
+        ({"class": "logging.StreamHandler"}, "INFO", {"gradwatch": {"level": "CRITICAL"}}, 0),
+    ],
+)
+def test_only_a_setting_for_our_own_logger_silences_a_diagnosis(
+    logging_put_back, watched, capsys, handler, root_level, own, times
+):
+    model, opt, _ = watched
+    root = {"level": root_level, "handlers": ["only"]}
+    logging.config.dictConfig({"version": 1, "handlers": {"only": handler}, "root": root, "loggers": own})
+    kept = [step(model, opt) for _ in range(60)]
+    assert kept and capsys.readouterr().err.count("gradwatch warning[graph_leak]") == times
