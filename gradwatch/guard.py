@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from gradwatch.config import switched_on
 from gradwatch.interrupts import is_interruption
+from gradwatch.masking import mask
 from gradwatch.messages import say
 from gradwatch.wording import printable
 
@@ -24,6 +25,8 @@ class Guard:
     def __init__(self) -> None:
         self.errors = 0
         self.probes: dict[str, bool] = {}
+        # A sentence for each part that our own errors have turned off. Replaced whole, so that no lock is needed.
+        self.unseen: tuple[str, ...] = ()
         self._failures: dict[str, int] = {}
         self._said: set[str] = set()
 
@@ -52,11 +55,12 @@ class Guard:
         # Text only: a log record that kept the exception would keep the user's frames and tensors.
         self.say_once(
             f"error {part}",
-            f"internal error in {part} ({traceback.format_exception_only(error)[0].strip()}); "
+            f"internal error in {part} ({mask(traceback.format_exception_only(error)[0].strip())}); "
             "training is unaffected, and further errors there are only counted",
         )
         self._failures[part] = self._failures.get(part, 0) + 1
         if self._failures[part] == _FAILURES_BEFORE_OFF:
+            self.unseen = (*self.unseen, f"the {part} probe was turned off, since it kept failing")
             self.off(part, "it keeps failing")
         return False
 

@@ -6,7 +6,7 @@ Nothing here refers to a tensor, so any thread may read it. Unknown is None, nev
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from gradwatch import markup
@@ -17,7 +17,7 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Shape = tuple[int, ...]
 RunState = Literal["running", "finished", "failed"]
-Verdict = Literal["failed", "findings", "unwatched", "clean"]
+Verdict = Literal["failed", "findings", "unwatched", "partial", "clean"]
 # The cause under which a rule reports a finding whose holder is not known yet.
 UNNAMED = ""
 
@@ -379,12 +379,16 @@ class Status:
     models: tuple[Trained, ...] = ()
     # The last 1,024.
     rounds: tuple[Round, ...] = ()
-    # In a notebook the watch runs on after an error, and this goes at the next step.
+    # A watch runs on after an error that ends a thread, a task or a cell. A cell's goes at the next step.
     error: Crash | None = None
     # No cell of its notebook is running.
     is_paused: bool = False
     # Where its log is, once it has one.
     log_dir: str | None = None
+    # What should have been seen and was not, each as a sentence. Any makes the verdict "partial" at best.
+    unseen: tuple[str, ...] = ()
+    # The watch has ended and its process has not, so the job can still fail.
+    job_goes_on: bool = False
 
     @property
     def best_profile(self) -> Profile | None:
@@ -396,13 +400,32 @@ class Status:
         return latest if latest.peak_step or is_resized else measured
 
 
+@dataclass(frozen=True)
+class Ending:
+    """How a job ended, as far as that is known when a watch ends. With no field set, it ended well."""
+
+    error: Crash | None = None
+    unseen: tuple[str, ...] = ()
+    job_goes_on: bool = False
+
+    def applied_to(self, status: Status) -> Status:
+        """Returns the status of the watch once it has ended so. A failure stays a failure."""
+        error = status.error or self.error
+        if error or status.state == "failed":
+            return replace(status, state="failed", error=error, job_goes_on=False)
+        unseen = tuple(dict.fromkeys((*status.unseen, *self.unseen)))
+        return replace(status, state="finished", unseen=unseen, job_goes_on=self.job_goes_on)
+
+
 def verdict_of(statuses: Sequence[Status]) -> Verdict:
     """Of the watches of one job, so far."""
     if any(status.state == "failed" or status.error for status in statuses):
         return "failed"
     if any(finding.severity != "info" for status in statuses for finding in status.findings):
         return "findings"
-    return "clean" if any(status.steps for status in statuses) else "unwatched"
+    if not any(status.steps for status in statuses):
+        return "unwatched"
+    return "partial" if any(status.unseen for status in statuses) else "clean"
 
 
 class Source(Protocol):
@@ -426,6 +449,9 @@ class Source(Protocol):
 class Sink(Protocol):
     def emit(self, finding: Finding) -> None:
         """A finding opened, was named, changed severity or resolved. Runs on the training thread: never block."""
+
+    def flush(self, wait: bool) -> None:
+        """The status has changed in a pool's worker, which may be killed next. Any wait is bounded."""
 
     def close(self) -> None:
         """The watch ended, by detach() or at exit, and its status says how. Any wait is bounded."""

@@ -31,7 +31,7 @@ class Watch:
 
     @property
     def verdict(self) -> Verdict:
-        """The first that holds: "failed"; "findings" (a warning or worse, even resolved); "unwatched"; "clean"."""
+        """The first that holds: "failed"; "findings" (a warning or worse); "unwatched"; "partial"; "clean"."""
         return self._agent.verdict if self._agent else "unwatched"
 
     @property
@@ -79,7 +79,11 @@ class Watch:
     def detach(self) -> None:
         """Ends the watch, leaving no hook, thread or socket. Its findings stay readable."""
         if self._agent:
-            self._agent.close()
+            self._agent.detach()
+
+    def __reduce__(self) -> tuple[type[Watch], tuple[None]]:
+        """A model that keeps its watch still copies and pickles. The copy's watch sees nothing."""
+        return Watch, (None,)
 
     def __enter__(self) -> Watch:
         return self

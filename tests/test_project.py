@@ -17,7 +17,7 @@ from tests.support import ROOT
 from tools import generate
 
 BASE = {"records", "config", "guard", "wording", "kinds", "messages", "interrupts", "background", "exits"}
-BASE |= {"profiles", "module_tree", "markup", "notebooks"}
+BASE |= {"profiles", "module_tree", "markup", "notebooks", "masking"}
 WAYS_IN = {"__init__", "__main__", "cli", "watch", "testing"}
 # What each folder may import, beside itself and the base.
 ARROWS = {

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.commands.output import default_logs, fail, show, tell
 from gradwatch.module_tree import FIGURES
+from gradwatch.records import verdict_of
 from gradwatch.wording import names, printable
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def _compare(options: argparse.Namespace) -> int:
     gated = [(each, name) for each in comparisons for name in GATED]
     grown = [(each, name) for each, name in gated if limit is not None and each.figures[name].grew_past(limit)]
     doubts = [f"only one of the runs has {names(unpaired)}"] if unpaired else []
-    doubts += ["the new run failed"] * any(each.status.state == "failed" for each in new)
+    doubts += _doubts_about(new)
     if all(each.figures[name].change is None for each, name in gated):
         doubts.append("the runs have no peak and no saved bytes in common")
     runs = {side: job[0].status.identity.run for side, job in (("old", old), ("new", new))}
@@ -83,6 +84,16 @@ def _compare(options: argparse.Namespace) -> int:
     for doubt in doubts:
         tell("compare", doubt)
     return GREW if grown else 0
+
+
+def _doubts_about(job: Sequence[Recording]) -> list[str]:
+    """Returns why the new run's figures may not be those of a whole job."""
+    statuses = [each.status for each in job]
+    if verdict_of(statuses) == "failed":
+        return ["the new run failed"]
+    if any(status.state == "running" for status in statuses):
+        return ["the new run was killed, or is still running"]
+    return [f"the new run is partial: {note}" for status in statuses for note in status.unseen][:1]
 
 
 def _read(argument: str) -> Sequence[Recording]:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from gradwatch.commands.gate import NOT_SEEN, give_verdict
 from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
 from gradwatch.config import switched_on
@@ -27,11 +28,18 @@ def add_parser(commands: Any) -> None:
         "profile",
         help="show where a script's memory and time go, and what would lower its peak",
         usage="gradwatch profile [--steps N] [--log-dir DIR] [--html FILE] [--json] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Run a script for a few steps, end it as sys.exit(0) would, and show the step with the highest "
-        "peak. Everything after the script or module is the script's own.",
+        description="Run a script for a few steps, and show the step with the highest peak. The script is then "
+        "ended as by os._exit(0), so that it saves nothing on its way out. Everything after the script or module is "
+        "the script's own.",
         allow_abbrev=False,
     )
-    parser.add_argument("--steps", type=int, default=_STEPS, metavar="N", help=f"steps to run (default: {_STEPS})")
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=_STEPS,
+        metavar="N",
+        help=f"steps to run (default: {_STEPS}); 0 lets the script run to its own end",
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the charts, as one self-contained file")
     parser.add_argument("--json", action="store_true", help="print JSON; what the script prints goes to stderr")
     add_script_arguments(parser, log_help="keep the run log here, for `gradwatch compare`")
@@ -40,10 +48,9 @@ def add_parser(commands: Any) -> None:
 
 def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     from gradwatch.launch import runner
-    from gradwatch.launch.step_limit import StepLimit
 
-    if options.steps < 1:
-        parser.error(f"argument --steps: must be 1 or more, not {options.steps}")
+    if options.steps < 0:
+        parser.error(f"argument --steps: must be 0 or more, not {options.steps}")
     if options.html and (problem := html_problem(options.html)):
         parser.error(problem)
     if options.html and not options.html.parent.is_dir():
@@ -58,21 +65,20 @@ def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
         if options.json:
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         conclude = functools.partial(_conclude, stream, options.json, options.html and options.html.absolute())
-        return runner.run(command, options.is_module, conclude, StepLimit(options.steps))
+        return runner.run(command, options.is_module, conclude, options.steps)
 
 
 def _conclude(stream: TextIO, as_json: bool, html: Path | None, statuses: Sequence[Status], status: int) -> int:
-    from gradwatch.launch.runner import give_verdict
     from gradwatch.report import page, summary
     from gradwatch.report.recording import Recording
 
     shown = summary.profiled(statuses)
-    status = give_verdict(statuses, status, fail_on=None, min_steps=0)
+    status = give_verdict(statuses, status, fail_on=None, min_steps=None)
     if not shown:
         ran_out = any(finding.kind == "out_of_memory" for each in statuses for finding in each.findings)
         hint = "; profile it with a batch that fits, to learn the largest and what would save memory" * ran_out
         tell("profile", f"no optimizer step was seen, so there is no profile{hint}")
-        return status or 4
+        return status or NOT_SEEN
     if not status and verdict_of(statuses) == "clean" and summary.steps_watched(statuses) < _STEPS_TO_SHOW_A_LEAK:
         tell("profile", "so few steps may not show a leak; `gradwatch run` watches the whole script")
     # Under torchrun all ranks share the terminal and the file. Each has its own log.

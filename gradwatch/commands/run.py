@@ -6,8 +6,8 @@ import argparse
 import functools
 from typing import Any
 
+from gradwatch.commands.gate import give_verdict
 from gradwatch.commands.scripts import add_script_arguments, script_command
-from gradwatch.config import switched_on
 from gradwatch.records import SEVERITIES
 
 
@@ -24,14 +24,14 @@ def add_parser(commands: Any) -> None:
         "--fail-on",
         choices=SEVERITIES,
         metavar="SEVERITY",
-        help="exit with 3 if the script succeeds but had a finding this severe: info, warning or critical",
+        help="exit with 3 if the script succeeds but had a finding this severe (info, warning or critical), or lost a "
+        "thread or worker to an error; and with 4 if it was not watched, or only in part",
     )
     parser.add_argument(
         "--min-steps",
         type=int,
-        default=0,
         metavar="N",
-        help="exit with 4 if the script succeeds but fewer steps were watched, so that a check cannot pass unseen",
+        help="exit with 4 if the script succeeds but fewer steps were watched; with 0, --fail-on passes an unseen run",
     )
     add_script_arguments(parser, log_help="keep the run log here, even if the run is healthy")
     parser.set_defaults(handle=functools.partial(_run, parser))
@@ -40,8 +40,7 @@ def add_parser(commands: Any) -> None:
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     from gradwatch.launch import runner
 
-    if options.min_steps < 0:
+    if options.min_steps is not None and options.min_steps < 0:
         parser.error(f"argument --min-steps: must be 0 or more, not {options.min_steps}")
-    conclude = functools.partial(runner.give_verdict, fail_on=options.fail_on, min_steps=options.min_steps)
-    is_silent = switched_on("GRADWATCH_DISABLE") and not options.min_steps
-    return runner.run(script_command(parser, options), options.is_module, None if is_silent else conclude)
+    conclude = functools.partial(give_verdict, fail_on=options.fail_on, min_steps=options.min_steps)
+    return runner.run(script_command(parser, options), options.is_module, conclude)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch import exits, messages, notebooks
+from gradwatch import exits, masking, messages, notebooks
 from gradwatch.background import start_thread
 from gradwatch.config import Settings
-from gradwatch.core import crashes, last_word, process
+from gradwatch.core import crashes, endings, last_word, letters, process
 from gradwatch.core.cells import Cells, broke_training
 from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
@@ -27,11 +28,11 @@ from gradwatch.probes import hooks
 from gradwatch.probes.models import named_modules, unwrap_compiled
 from gradwatch.records import (
     Crash,
+    Ending,
     Finding,
     FindingError,
     Identity,
     Repair,
-    RunState,
     ShapeChange,
     Sink,
     Status,
@@ -81,24 +82,30 @@ class Agent:
         self.show: Callable[[Agent, Finding], None] | None = None
         self.after_cell: Callable[[Agent, object], None] | None = None
         self.outlives_models = False
-        # Called in the training loop, after a finding has changed or a step's peaks have been measured.
+        # Called in the training loop after a finding has changed, a step's peaks have been measured, or the count of
+        # steps has doubled.
         self.on_news: Callable[[Agent], None] | None = None
         self.findings = Findings(settings, lambda: self.path.steps + 1)
         self.run = Run(settings, self.identity, lambda module: hooks.cover(self.path, module))
         self.path: StepPath = StepPath(self.run, self.history, self._report, self._after_event)
         self._gate = self.path.gate
-        self._state: RunState = "running"
-        # With the steps that had been taken by then.
-        self._crash: tuple[Crash | None, int] = None, 0
+        self._ended: last_word.EndedWatch | None = None
+        # The first error that ended a thread or a task. A cell's comes with the steps that had been taken by then.
+        self._crash: Crash | None = None
+        self._cell_crash: tuple[Crash | None, int] = None, 0
+        # In a pool's worker, from the end of a task until the next event.
+        self._is_between_tasks = False
         self._log: RunLog | None = None
         self._cells: Cells | None = None
-        crashes.keep_secret(settings.notify)
-        self._earlier_error = process.last_error_id()
+        masking.learn((*settings.notify, *filter(None, [settings.token])))
+        last_word.hand_over(self.identity, settings)
         guard = self.run.guard
         endpoint = guard.run("server", Endpoint, self, settings, guard, local_rank())
         self.url = endpoint.url if endpoint else None
         gateway = guard.run("Pushgateway", Pushgateway, self, settings, guard) if settings.pushgateway else None
         self._log = guard.run("RunLog", RunLog, self, settings, guard)
+        if self._log:
+            self._log.wait_until_opened()
         self._notifier = guard.run("Notifier", Notifier, self, settings) if settings.notify else None
         # The endpoint closes last, since it may wait for one more scrape.
         sinks = gateway, self._log, self._notifier, endpoint
@@ -107,6 +114,7 @@ class Agent:
         _agents.append(self)
         process.look_after(_agents)
         hooks.add(self.path)
+        self._post_letter()
         for callback in list(on_start):
             callback(self)
 
@@ -157,8 +165,10 @@ class Agent:
     @property
     def verdict(self) -> Verdict:
         # A notebook keeps running after a cell's error, and keeps the error here.
-        broke = self.path.last_failure == (process.last_error_id(), self.path.steps + 1)
-        return "failed" if broke else verdict_of([self.status()])
+        broke = self.path.last_failure == (id(getattr(sys, "last_value", None)), self.path.steps + 1)
+        status = self.status()
+        is_unwinding = (status.state == "running" or status.job_goes_on) and endings.so_far(status.state == "running")
+        return "failed" if broke or is_unwinding else verdict_of([status])
 
     def profile_next(self, steps: int) -> None:
         with self._gate.exclusive() as step, _without_overrides():
@@ -189,7 +199,11 @@ class Agent:
             self.run.sampler.insist(2)
         self._announce(may_raise=False)
 
-    def close(self, error: BaseException | None = None, wait: bool = True) -> None:
+    def detach(self) -> None:
+        self.close(self.run.guard.run("exit", endings.error_in_flight))
+
+    def close(self, error: BaseException | None = None, wait: bool = True, ending: Ending | None = None) -> None:
+        """Ends the watch. `ending` is given where the job ends with it."""
         if self in _agents and self._stop_events():
             try:
                 with self._gate.exclusive() as step, _without_overrides():
@@ -198,34 +212,40 @@ class Agent:
                     self.path.checks.close(step, error)
                 self._announce(may_raise=False)
             finally:
-                failure = process.as_failure(error)
-                crash = self.run.guard.run("crash", self._last_crash, failure)
-                self._crash, self._state = (crash, self.path.steps), "failed" if failure or crash else "finished"
-                if wait or not start_thread(self._release, process.CLOSER):
-                    self._release()
+                roots = (root for view in self.run.models.views for _, root in view.roots())
+                self._crash = self._crash or self.run.guard.run("crash", crashes.preemption, roots)
+                status = (ending or endings.of_watch(error)).applied_to(self.status())
+                self._ended = ended = last_word.remember(status, self.settings)
+                if wait or not start_thread(partial(self._release, ended), last_word.CLOSER):
+                    self._release(ended)
         elif wait:
             process.wait_for_closing()
 
-    def survive(self, error: BaseException) -> None:
-        """An error has ended a cell or a thread, and not the process. It stands until the next step."""
-        guarded = self.run.guard.run
-        if self._state == "running" and (crash := guarded("crash", crashes.describe, error)):
-            self._crash = crash, self.path.steps
-            if self._notifier:
-                guarded("Notifier", self._notifier.failed, crash)
+    def thread_failed(self, error: BaseException, task_began: float) -> None:
+        """Called on the thread that the error ends. It counts if that thread was training."""
+        step = self._gate.local.step
+        was_training = step and (step.backward_position or step.views) and step.times.resumed > task_began
+        if was_training and (crash := crashes.crash_of(error)):
+            self._survive(crash, until_next_step=self._cells is not None)
 
-    def close_at_exit(self) -> None:
-        self.close(process.error_at_exit(self._earlier_error, self._gate.last_event))
-
-    def thread_failed(self, error: BaseException) -> None:
-        if (step := self._gate.local.step) and step.backward_position:
-            self.survive(error)
+    def task_ended(self, crash: Crash | None) -> None:
+        """A task has ended in this pool's worker. Until the next event, the outputs show the watch as ended."""
+        if self._is_between_tasks:
+            return
+        if crash:
+            self._survive(crash, until_next_step=False)
+        self._is_between_tasks = self._gate.has_news = True
+        self._flush(wait=True)
+        self._post_letter()
 
     def status(self) -> Status:
+        if self._ended:
+            return self._ended.status()
         run, history, last_event = self.run, self.history, self._gate.last_event
-        return Status(
+        cell_crash, steps_by_then = self._cell_crash
+        status = Status(
             self.identity,
-            self._state,
+            "running",
             self.path.steps,
             history.seconds,
             history.current(),
@@ -247,10 +267,20 @@ class Agent:
             peak_profile=run.profiler.with_peaks,
             models=self._models(),
             rounds=history.rounds,
-            error=self._crash[0] if self._crash[1] == self.path.steps else None,
+            error=self._crash or (cell_crash if steps_by_then == self.path.steps else None),
             is_paused=bool(self._cells and self._cells.is_resting),
             log_dir=self._log.folder if self._log else None,
+            unseen=run.guard.unseen,
         )
+        return Ending().applied_to(status) if self._is_between_tasks else status
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended is not None
+
+    @property
+    def log_path(self) -> Path | None:
+        return self._log.path if self._log else None
 
     def recent(self) -> tuple[StepRecord, ...]:
         return self.history.recent()
@@ -261,19 +291,32 @@ class Agent:
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return self.history.changes()
 
-    def _last_crash(self, error: BaseException | None) -> Crash | None:
-        if error:
-            return crashes.describe(error)
-        roots = (root for view in self.run.models.views for _, root in view.roots())
-        return self.status().error or crashes.preemption(roots)
+    def _survive(self, crash: Crash, until_next_step: bool) -> None:
+        """An error has ended a cell, a thread or a task, and not the process."""
+        if until_next_step:
+            self._cell_crash = crash, self.path.steps
+        else:
+            self._crash = self._crash or crash
+        if self._notifier:
+            self.run.guard.run("Notifier", self._notifier.failed, crash)
+        self._flush(wait=False)
+
+    def _flush(self, wait: bool) -> None:
+        for sink in self._sinks:
+            self.run.guard.run(type(sink).__name__, sink.flush, wait)
+
+    def _post_letter(self) -> None:
+        if letters.mailbox:
+            self.run.guard.run("letter", letters.post, self.status(), self.log_path)
 
     def _cell_ended(self, result: Any, began: float) -> None:
         if (self.status().last_activity or -1) < began:
             return
         error, step = getattr(result, "error_in_exec", None), self._gate.local.step
         position = step.backward_position if step else None
-        if error and (self.path.last_failure[0] == id(error) or broke_training(error, position and position[0])):
-            self.survive(error)
+        broke = self.path.last_failure[0] == id(error) or broke_training(error, position and position[0])
+        if broke and (crash := crashes.crash_of(error)):
+            self._survive(crash, until_next_step=True)
         if self.after_cell:
             self.run.guard.run("notebook", self.after_cell, self, getattr(result, "result", None))
 
@@ -299,12 +342,14 @@ class Agent:
         return was_running
 
     def _report(self, scope: str, wrong: Mapping[str, Finding]) -> None:
-        if self.settings.notify:
-            wrong = {k: replace(v, source=v.source and crashes.without_secrets(v.source)) for k, v in wrong.items()}
         self.findings.report(scope, wrong)
         self._gate.has_news |= bool(self.findings.news)
 
     def _after_event(self) -> None:
+        if self._is_between_tasks:
+            self._is_between_tasks = False
+            self._flush(wait=False)
+        self._post_letter()
         self._announce(may_raise=True)
         if not self.run.models.views and not self.outlives_models:
             self.close(wait=False)
@@ -334,12 +379,16 @@ class Agent:
             if settings.raise_on and finding.resolved_step is None and at_least(finding.severity, settings.raise_on):
                 raise FindingError(finding)
 
-    def _release(self) -> None:
+    def _release(self, ended: last_word.EndedWatch) -> None:
         """Ends the watch's threads and sockets. This may wait for a last write, push or scrape."""
-        self.run.guard.run("closing memory", self.run.memory.close)
-        for sink in self._sinks:
-            self.run.guard.run(f"closing {type(sink).__name__}", sink.close)
-        last_word.remember(self.status(), self.settings, self._log.path if self._log else None)
+        try:
+            self.run.guard.run("closing memory", self.run.memory.close)
+            for sink in self._sinks:
+                self.run.guard.run(f"closing {type(sink).__name__}", sink.close)
+        finally:
+            ended.log = self.log_path
+            self._post_letter()
+            ended.closed.set()
         messages.flush()
 
 

@@ -1,25 +1,35 @@
-"""Tells of a failure that no watch was there to see: after the last one had ended, or before the first began."""
+"""Tells the outputs of a watch that has ended how its job ended later. The end of a watch is not the end of its job."""
 
-import time
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gradwatch.background import start_thread
 from gradwatch.config import Settings
-from gradwatch.core import crashes
-from gradwatch.core.identity import identify
+from gradwatch.core import letters
 from gradwatch.guard import Guard
-from gradwatch.records import ShapeChange, Status, StepRecord
-from gradwatch.sinks import notifier, outbox, runlog
+from gradwatch.records import Ending, Identity, ShapeChange, Status, StepRecord
+from gradwatch.sinks import notifier, pushgateway, runlog, server
+
+# The name of the threads that end watches for a training loop, which must not wait.
+CLOSER = "gradwatch-close"
+_MOST_REMEMBERED = 32
+_CLOSING_SECONDS = 60.0
 
 
-@dataclass(frozen=True)
-class _Ended:
+@dataclass(eq=False)
+class EndedWatch:
     """A `Source` that keeps nothing of the user's alive."""
 
     last: Status
     settings: Settings
-    log: Path | None
+    log: Path | None = None
+    # Set once its own sinks have closed, so that what is told here comes after their last words.
+    closed: threading.Event = field(default_factory=threading.Event)
 
     def status(self) -> Status:
         return self.last
@@ -33,39 +43,88 @@ class _Ended:
     def changes(self) -> tuple[tuple[int, ShapeChange], ...]:
         return ()
 
+    def take(self, ending: Ending) -> bool:
+        """Returns whether the ending is news."""
+        before, self.last = self.last, ending.applied_to(self.last)
+        return self.last != before
 
-_latest: _Ended | None = None
-# Of the last watch, by `perf_counter`.
-ended_at: float | None = None
+
+_ended: list[EndedWatch] = []
 
 
-def remember(status: Status, settings: Settings, log: Path | None) -> None:
-    global _latest, ended_at
-    _latest, ended_at = _Ended(status, replace(settings, on_finding=None), log), time.perf_counter()
+def remember(status: Status, settings: Settings) -> EndedWatch:
+    ended = EndedWatch(status, replace(settings, on_finding=None))
+    _ended.append(ended)
+    return ended
+
+
+def hand_over(identity: Identity, settings: Settings) -> None:
+    """A watch has begun, and speaks for the job from now on. Those that ended before it have ended well.
+
+    One of the same run goes on waiting if it has a log or a gateway that the new watch does not write to.
+    """
+    done = []
+    for ended in list(_ended):
+        own = ended.settings
+        is_covered = own.log_dir in (None, settings.log_dir) and own.pushgateway in (None, settings.pushgateway)
+        if is_covered or ended.last.identity.run != identity.run or len(_ended) > _MOST_REMEMBERED:
+            _ended.remove(ended)
+            # The new watch's own pushes show that the process has gone on, and may be to the same group.
+            if own.pushgateway == settings.pushgateway:
+                ended.settings = replace(own, pushgateway=None)
+            if ended.take(Ending()):
+                done.append(ended)
+    if done:
+        start_thread(lambda: _publish(done), CLOSER)
+
+
+def tell(ending: Ending) -> None:
+    """The job, or a worker's task, has ended."""
+    news = [ended for ended in _ended if ended.take(ending)]
+    forget()
+    _publish(news)
 
 
 def forget() -> None:
-    global _latest
-    _latest = None
+    _ended.clear()
 
 
-def after_watches(error: BaseException) -> None:
-    if _latest and _latest.last.state == "finished":
-        _tell(_latest, error)
+def open_log_without_watch(identity: Identity, folder: Path) -> Path | None:
+    """Writes a log that stands for the job until it has a watch, so that one that is killed before then has a log."""
+    return runlog.write_once(EndedWatch(Status(identity), Settings()), folder)
 
 
-def before_watches(error: BaseException, settings: Settings) -> None:
-    crashes.keep_secret(settings.notify)
-    _tell(_Ended(Status(identify(settings.run, "no model")), settings, None), error)
+def tell_without_watch(ending: Ending, identity: Identity, settings: Settings, log: Path | None) -> None:
+    """Tells how a script ended in which nothing was watched."""
+    ended = EndedWatch(ending.applied_to(Status(identity)), replace(settings, pushgateway=None), log)
+    ended.closed.set()
+    _publish([ended])
 
 
-def _tell(ended: _Ended, error: BaseException) -> None:
-    guard, settings = Guard(), ended.settings
-    failed = replace(ended, last=replace(ended.last, state="failed", error=guard.run("crash", crashes.describe, error)))
-    if ended.log:
-        guard.run("run log", runlog.amend, ended.log, failed.last)
-    elif settings.log_dir:
-        guard.run("run log", lambda: runlog.RunLog(failed, settings, guard).close())
-    if settings.notify:
-        guard.run("Notifier", lambda: notifier.Notifier(failed, settings).close())
-        outbox.flush()
+def amend_log(log: Path, status: Status, ending: Ending) -> None:
+    """Adds the job's ending to the log of a worker that has ended."""
+    if (amended := ending.applied_to(status)) != status:
+        runlog.amend(log, amended)
+
+
+def _publish(watches: Sequence[EndedWatch]) -> None:
+    guard = Guard()
+    for ended in watches:
+        ended.closed.wait(_CLOSING_SECONDS)
+        if ended.log:
+            guard.run("run log", runlog.amend, ended.log, ended.last)
+        guard.run("letter", letters.post, ended.last, ended.log)
+        guard.run("server", server.amend, ended.last)
+    if pushed := [(each.last, url) for each in watches if (url := each.settings.pushgateway)]:
+        guard.run("pushgateway", pushgateway.push_once, pushed)
+    for ended in watches:
+        if ended.settings.notify:
+            guard.run("Notifier", _notify, ended)
+
+
+def _notify(ended: EndedWatch) -> None:
+    notifier.Notifier(ended, ended.settings).close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=forget)

@@ -1,4 +1,4 @@
-"""Ends the watches as the process ends, and passes on the errors that end it or one of its threads."""
+"""Ends the watches as the process ends, and passes on the end of one of its threads or tasks."""
 
 import atexit
 import multiprocessing
@@ -8,74 +8,81 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from gradwatch import exits
+from gradwatch import exits, messages
 from gradwatch.background import join_threads
-from gradwatch.core import crashes, last_word
+from gradwatch.core import endings, last_word, pool_tasks
+from gradwatch.core.crashes import crash_of
 from gradwatch.guard import Guard
-from gradwatch.sinks import outbox
-
-CLOSER = "gradwatch-close"
+from gradwatch.records import Crash, Ending
+from gradwatch.sinks import outbox, server
 
 
 class Running(Protocol):
-    def close_at_exit(self) -> None: ...
+    def close(self, error: BaseException | None = None, wait: bool = True, ending: Ending | None = None) -> None: ...
 
-    def thread_failed(self, error: BaseException) -> None: ...
+    def thread_failed(self, error: BaseException, task_began: float) -> None: ...
+
+    def task_ended(self, crash: Crash | None) -> None: ...
 
 
 _running: Sequence[Running] = ()
-_exit_handler_pid = _earlier_error = 0
+_exit_handler_pid = 0
+
+
+class _Listener:
+    def exit_requested(self, request: SystemExit, line: exits.Line) -> None:
+        Guard().run("exit", endings.note_exit, request, line)
+
+    def thread_failed(self, error: BaseException, task_began: float) -> None:
+        for watch in list(_running):
+            watch.thread_failed(error, task_began)
 
 
 def look_after(running: Sequence[Running]) -> None:
     """Called whenever a watch has joined this list."""
-    global _running, _exit_handler_pid, _earlier_error
-    _running, _earlier_error = running, last_error_id()
-    exits.describe = lambda error, line: Guard().run("crash", crashes.describe, error, line)
-    exits.on_thread_error = _thread_failed
-    exits.listen()
+    global _running, _exit_handler_pid
+    _running = running
+    endings.follow_script()
+    exits.listen(_Listener())
+    pool_tasks.listen(lambda error: Guard().run("end of task", _task_ended, error))
     if _exit_handler_pid != os.getpid():
         _exit_handler_pid = os.getpid()
-        atexit.register(_close_all)
+        atexit.register(_finish_at_exit)
         if multiprocessing.parent_process():  # such a child ends without running atexit handlers
-            multiprocessing.util.Finalize(None, _close_all, exitpriority=1)
+            multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=1)
+
+
+def leave_finish_to_caller() -> None:
+    """`gradwatch run` calls `finish` itself, after the exit handler that waits for the script's workers."""
+    global _exit_handler_pid
+    _exit_handler_pid = os.getpid()
 
 
 def wait_for_closing() -> None:
     """For watches that ended inside the training loop. Each of their waits is bounded."""
-    join_threads(CLOSER)
+    join_threads(last_word.CLOSER)
 
 
-def last_error_id() -> int:
-    return id(getattr(sys, "last_value", None))
-
-
-def error_at_exit(earlier: int, last_event: float | None) -> BaseException | None:
-    # Python leaves an uncaught exception here; a prompt or a notebook also leaves those that the user survived.
-    error = getattr(sys, "last_value", None)
-    is_fatal = error is not None and id(error) != earlier and not hasattr(sys, "ps1")
-    return sys.exc_info()[1] or (error if is_fatal else exits.failure(last_event))
-
-
-def as_failure(error: BaseException | None) -> BaseException | None:
-    return None if isinstance(error, SystemExit) and not error.code else error
-
-
-def _close_all() -> None:
-    running = list(_running)
-    for watch in running:
-        watch.close_at_exit()
+def finish(ending: Ending, error: BaseException | None = None) -> None:
+    """Tells every output how the job has ended. `error` is for the rules that explain it."""
     wait_for_closing()
-    if not running and (error := as_failure(error_at_exit(_earlier_error, last_word.ended_at))):
-        last_word.after_watches(error)
-    last_word.forget()
-    outbox.flush()
-
-
-def _thread_failed(error: BaseException) -> None:
+    last_word.tell(ending)
     for watch in list(_running):
-        watch.thread_failed(error)
+        watch.close(error, ending=ending)
+    last_word.forget()
+    Guard().run("server", server.serve_once_more)
+    outbox.flush()
+    messages.flush()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=last_word.forget)
+def _finish_at_exit() -> None:
+    finish(endings.of_process(), sys.exc_info()[1] or endings.uncaught_error())
+    endings.forget_script()
+
+
+def _task_ended(error: BaseException | None) -> None:
+    crash = crash_of(error)
+    wait_for_closing()
+    last_word.tell(Ending(crash))
+    for watch in list(_running):
+        watch.task_ended(crash)

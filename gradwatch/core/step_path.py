@@ -412,6 +412,8 @@ class StepPath:
         if step.sampled or risen or run.holders.next_look == number:
             more |= (samples := self.checks.sample(step))
             self._history.note_samples(samples, _FROM_THE_WALK if step.sampled and step.walked else ())
+            # A worker tells its parent how far it has got at each power of two, in case it is killed.
+            self.gate.has_news |= number.bit_count() == 1
         elif graphs.round > wakes.round or not wakes.few_graphs < graphs.retained < wakes.many_graphs:
             self.checks.step_closed(step)
         nodes, built = step.nodes, None

@@ -36,7 +36,7 @@ class Extension:
         # The findings that the running cell shows, each with the handle by which it is redrawn.
         self._shown: dict[tuple[Identity, int], Any] = {}
         self._agents: weakref.WeakSet[Agent] = weakref.WeakSet()
-        self._auto = AutoWatch.in_kernel(self._welcome)
+        self._auto = AutoWatch(self._welcome, in_kernel=True)
         shell.events.register("pre_run_cell", self._before_cell)
 
     def close(self) -> None:

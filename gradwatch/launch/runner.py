@@ -10,69 +10,41 @@ import pkgutil
 import runpy
 import sys
 import threading
-import traceback
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 
-from gradwatch import exits
-from gradwatch.config import read_settings, read_variable, switched_on
-from gradwatch.launch.autowatch import AutoWatch
-from gradwatch.launch.step_limit import StepLimit
-from gradwatch.records import Severity, Status, at_least, verdict_of
-from gradwatch.report.summary import in_brief, steps_watched
-
-FAILED_ON_FINDING = 3
-TOO_FEW_STEPS = 4
-_THREADS_SECONDS = 3
+from gradwatch.config import switched_on
+from gradwatch.launch.supervisor import Conclude, Supervisor
 
 
-def run(
-    command: Sequence[str],
-    is_module: bool,
-    conclude: Callable[[Sequence[Status], int], int] | None,
-    limit: StepLimit | None = None,
-) -> int:
+def run(command: Sequence[str], is_module: bool, conclude: Conclude, profile_steps: int | None = None) -> int:
     """Returns the exit status: what `conclude` makes of the watches and of the script's own.
 
     The interpreter is spent afterwards: its exit handlers have run.
     """
-    pid, concluding = os.getpid(), threading.Lock()
-    auto = None if switched_on("GRADWATCH_DISABLE") else AutoWatch.start(limit)
-    if limit and auto and conclude:
-        limit.on_refusal = lambda: concluding.acquire(blocking=False) and os._exit(conclude(auto.finish(), 0))
-    status, error = 0, None
-    failure: BaseException | None = None
+    sys.argv[:] = ["-m" if is_module else command[0], *command[1:]]
+    supervisor = None if switched_on("GRADWATCH_DISABLE") else Supervisor(conclude, profile_steps)
+    status = 0
+    error: BaseException | None = None
     try:
-        _execute(command, is_module)
-        exits.note(0)
+        _execute(command[0], is_module)
     except SystemExit as request:
-        status = _exit_status(request.code)
-        last = traceback.extract_tb(request.__traceback__)
-        line = next((each for each in reversed(last) if each.filename != exits.__file__), None)
-        exits.note(request.code, request.__context__, line and (line.filename, line.lineno or 0, line.name))
-        failure = request if status else None
+        status, error = _exit_status(request.code), request
     except BaseException as uncaught:
-        status, error, failure = 1, uncaught, uncaught
-        exits.note(status)
-    if error is not None:
+        status, error = 1, uncaught
+    if error and not isinstance(error, SystemExit):
         _print_traceback(error)
-
-    if limit:
-        limit.allow(_THREADS_SECONDS)  # a producer may wait for ever for the loop to take its next batch
+    if supervisor:
+        supervisor.script_ended(error)
 
     # The verdict must cover threads and workers that outlive the script's last line, yet an exit handler
     # cannot change the exit status. So take the interpreter's first two steps of shutdown here.
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
 
-    # A child that the script forked itself comes through here too.
-    if conclude and os.getpid() == pid:
-        concluding.acquire()
-        statuses = auto.finish() if auto else []
-        if auto and failure and not statuses:
-            _tell_of_early_failure(failure)
-        status = conclude(statuses, status)
+    if supervisor:
+        status = supervisor.conclude(status, error)
     if isinstance(error, KeyboardInterrupt):
         # Python then ends by SIGINT, which tells a calling shell to stop too. The traceback is already out.
         sys.excepthook = lambda *_: None
@@ -80,21 +52,11 @@ def run(
     return status
 
 
-def _tell_of_early_failure(error: BaseException) -> None:
-    """Only where someone would hear of it."""
-    if read_variable("GRADWATCH_NOTIFY") or read_variable("GRADWATCH_LOG_DIR"):
-        from gradwatch.core import last_word
-
-        last_word.before_watches(error, read_settings())
-
-
-def _execute(command: Sequence[str], is_module: bool) -> None:
-    target, *arguments = command
+def _execute(target: str, is_module: bool) -> None:
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     # multiprocessing is loaded already, with an alias for the old `__main__`. Spawned workers pickle by that name.
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-    sys.argv[:] = ["-m" if is_module else target, *arguments]
     adds_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     if adds_folder:
         del sys.path[0]
@@ -119,7 +81,8 @@ def _execute(command: Sequence[str], is_module: bool) -> None:
 def _exit_status(code: object) -> int:
     if code is None or isinstance(code, int):
         return code or 0
-    _say(str(code))
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{code}\n")
     return 1
 
 
@@ -132,27 +95,3 @@ def _print_traceback(error: BaseException) -> None:
     if sys.version_info >= (3, 12):
         sys.last_exc = error
     sys.excepthook(type(error), error, trace)
-
-
-def give_verdict(statuses: Sequence[Status], status: int, fail_on: Severity | None, min_steps: int) -> int:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
-    verdict = "failed" if status else verdict_of(statuses)
-    nothing = f"gradwatch: nothing was watched, as no backward reached a trainable tensor; verdict: {verdict}"
-    _say(in_brief(statuses, verdict) if statuses else nothing)
-    if status:
-        return status
-    severities = {finding.severity for each in statuses for finding in each.findings}
-    if fail_on and any(at_least(severity, fail_on) for severity in severities):
-        _say(f"gradwatch: exiting with {FAILED_ON_FINDING} because of --fail-on {fail_on}")
-        return FAILED_ON_FINDING
-    if steps_watched(statuses) < min_steps:
-        _say(f"gradwatch: exiting with {TOO_FEW_STEPS} because of --min-steps {min_steps}")
-        return TOO_FEW_STEPS
-    return 0
-
-
-def _say(text: str) -> None:
-    # The script may have closed or removed the stream.
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(text + "\n")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 
 from gradwatch import notebooks
 from gradwatch.interrupts import pass_on, tolerating
+from gradwatch.masking import mask_source
 from gradwatch.probes.variables import variables
 from gradwatch.records import Site
 
@@ -31,6 +32,7 @@ _DEMOS = os.path.join(_PACKAGE, "demos", "")
 _TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", None) or __file__) + os.sep
 _PYTHON = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep)
 _MOST_MEMBERS = 256
+_LONGEST_LINE, _LONGEST_LINE_READ = 200, 20_000
 _GENERATED = ("<frozen", "<eval_with_key", "<dynamo", "<torch")
 
 
@@ -117,12 +119,9 @@ def site_at(position: Position | None) -> Site | None:
 
 
 def site(file: str, line: int, function: str) -> Site:
-    return Site(
-        notebooks.cell_of(file) or _shorten(file),
-        line,
-        function,
-        "".join(source_lines(file)[line - 1 : line]).strip()[:200],
-    )
+    """Every line of source enters a record here. It is masked before it is cut, as a cut can hide a secret."""
+    text = "".join(source_lines(file)[line - 1 : line]).strip()[:_LONGEST_LINE_READ]
+    return Site(notebooks.cell_of(file) or _shorten(file), line, function, mask_source(text)[:_LONGEST_LINE])
 
 
 def source_lines(file: str) -> list[str]:
@@ -170,7 +169,7 @@ def variable_of(value: object) -> tuple[str, str] | None:
 
 
 def member_name(value: object) -> str | None:
-    """The attribute or the key under which one of the user's variables holds it."""
+    """The attribute or the key under which one of the user's variables holds it. It may come from data."""
     for frame in stack():
         for held in variables(frame).values() if origin(frame.f_code.co_filename) == "user" else ():
             store = held if type(held) is dict else _attributes(held)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradwatch.records import SEVERITIES, Finding, Round, ShapeChange, Status
 from gradwatch.report.recording import Recording
 
 # Ranks of one job overlap in time, give or take their hosts' clocks.
 _CLOCK_SKEW_SECONDS = 120
+# A damaged header can have any world size.
+_MOST_RANKS = 2**20
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,19 @@ def jobs(recordings: Iterable[Recording]) -> list[list[Recording]]:
             job.append(recording)
         else:
             found.append([recording])
-    return [sorted(job, key=lambda recording: recording.status.identity.rank) for job in found]
+    return [_noting_absent_ranks(sorted(job, key=lambda recording: recording.status.identity.rank)) for job in found]
+
+
+def _noting_absent_ranks(job: list[Recording]) -> list[Recording]:
+    statuses = [recording.status for recording in job]
+    world_size = min(max(status.identity.world_size for status in statuses), _MOST_RANKS)
+    if absent := sorted(set(range(world_size)).difference(_ranks(statuses))):
+        note = f"there is no log from {rank_list(absent)}"
+        # A log with no warning shows that log_dir was given.
+        if all(any(finding.severity != "info" for finding in status.findings) for status in statuses):
+            note += "; without log_dir, a rank with no warning writes none"
+        job[0] = replace(job[0], status=replace(statuses[0], unseen=(*statuses[0].unseen, note)))
+    return job
 
 
 def _is_another_launch(recording: Recording, job: Sequence[Recording]) -> bool:
@@ -106,8 +120,9 @@ def merge_rounds(recordings: Iterable[Recording]) -> list[Round]:
 
 def rank_list(ranks: Sequence[int]) -> str:
     """`rank 3`, or `ranks 0-2, 7`."""
-    starts = [rank for rank in ranks if rank - 1 not in ranks]
-    ends = [rank for rank in ranks if rank + 1 not in ranks]
+    present = set(ranks)
+    starts = [rank for rank in ranks if rank - 1 not in present]
+    ends = [rank for rank in ranks if rank + 1 not in present]
     spans = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
     return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(spans)
 

@@ -32,7 +32,8 @@ def view(recordings: Sequence[Recording], job: str | None = None, others: Sequen
         statuses = [recording.status for recording in recordings]
         data.update(summary.as_data(recordings))
         data["headline"] = summary.headline(statuses)
-        data["caveats"] = summary.caveats(statuses, whole_job=not live)
+        notes = summary.caveats(statuses, whole_job=not live)
+        data["caveats"] = [note for note in notes if note not in data["standing"]["detail"]]
         for watch, recording in zip(data["watches"], recordings, strict=True):
             watch["title"], watch["log_dir"] = summary.title(recording.status), recording.status.log_dir
             watch["columns"] = _columns(recording)

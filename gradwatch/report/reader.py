@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gradwatch.profiles import Profile
-from gradwatch.records import Finding, Identity, Round, ShapeChange, Status, StepRecord
+from gradwatch.records import Finding, Identity, Round, ShapeChange, Status, StepRecord, verdict_of
 from gradwatch.report.logformat import FORMAT, VERSION, decode, decode_step
 from gradwatch.report.recording import Recording
 from gradwatch.wording import count
@@ -19,6 +20,9 @@ from gradwatch.wording import count
 # A header is short. Reading no further keeps a checkpoint given by mistake out of memory.
 _HEADER_BYTES = 2**16
 _WHY_NONE = "A healthy run leaves a log only if it is given --log-dir or log_dir"
+# A line that is still recognisably one of these, and has swallowed no other, has no bearing on the verdict.
+_HARMLESS = re.compile(r'\{\s*"type":\s*"(step|change|round|profile|peak_profile)"(?!.*"type")')
+_END_UNSEEN = "the process went on after the watch had ended, and the log does not say how it ended"
 
 
 class LogError(ValueError):
@@ -82,7 +86,7 @@ def read_log(path: Path, problems: list[str]) -> Recording:
         raise LogError(f"{path} has a damaged header: {error}") from None
 
     lines = [(number, line) for number, line in enumerate(_split(text), 1) if line]
-    damage = []
+    damage, lost = [], 0
     for number, line in lines[1:]:
         try:
             data = _parse(line)
@@ -98,9 +102,24 @@ def read_log(path: Path, problems: list[str]) -> Recording:
             raise
         except ValueError as error:
             damage.append(f"line {number}: {error}")
+            lost += not _HARMLESS.match(line)
     if damage:
         problems.append(f"{path}: skipped {count(len(damage), 'damaged line')} ({damage[0]})")
-    return history.recording(path)
+    return _with_unseen(history.recording(path), lost, history.verdict)
+
+
+def _with_unseen(recording: Recording, lost_lines: int, written_verdict: object) -> Recording:
+    """Notes what keeps a log from showing that its job was clean."""
+    status = recording.status
+    unseen = list(status.unseen)
+    if lost_lines:
+        unseen.append(f"the log has {count(lost_lines, 'damaged line')}, which may have held a finding or the end")
+    elif written_verdict in ("findings", "failed") and verdict_of([status]) != written_verdict:
+        unseen.append(f"the log ends with the verdict {written_verdict}, and the line that says why is missing")
+    # A job that is still running is not partial for that.
+    if status.job_goes_on and not recording.is_alive():
+        unseen.append(_END_UNSEEN)
+    return dataclasses.replace(recording, status=dataclasses.replace(status, unseen=tuple(unseen), job_goes_on=False))
 
 
 def _split(text: str) -> list[str]:
@@ -141,6 +160,8 @@ class _History:
     """A later line about the same step or finding replaces the earlier one."""
 
     def __init__(self, identity: Identity, process: _Process) -> None:
+        # As the last status line has it.
+        self.verdict: object = None
         self._status = Status(identity)
         self._identity = dataclasses.asdict(identity)
         self._process = process
@@ -167,6 +188,7 @@ class _History:
             case "status":
                 self._updated = max(self._updated, decode(_Stamp, data).time)
                 self._status = decode(Status, {**data, "identity": self._identity})
+                self.verdict = data.get("verdict")
             case "profile" | "peak_profile" as kind:
                 self._profiles[kind] = decode(Profile, data)
             case None:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from gradwatch.records import ShapeChange, Source, Status, StepRecord
+
+# A process's start is known only roughly, since it is counted from the machine's.
+_CLOCK_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,19 @@ class Recording:
     host: str | None = None
     pid: int | None = None
     path: Path | None = None
+
+    def is_alive(self) -> bool | None:
+        """Whether the process that wrote the log still runs; None if that was on another machine."""
+        if self.host != socket.gethostname() or not self.pid:
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            is_another = process.create_time() > self.updated + _CLOCK_SECONDS
+            return not is_another and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.AccessDenied:
+            return True
+        except (psutil.Error, ValueError, OverflowError):
+            return False
 
 
 def record(source: Source) -> Recording:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-import psutil
 
 from gradwatch.records import verdict_of
 from gradwatch.report.merge import rank_list
@@ -20,7 +17,17 @@ _STALLED_STEPS = 10
 # A running job writes its log every 2 seconds. The rest is room for another machine's clock, and a shared disk's cache.
 LOST_SECONDS = 90.0
 
-Word = Literal["failed", "killed or unreachable", "stalled", "findings", "not watched", "running", "finished clean"]
+Word = Literal[
+    "failed",
+    "killed or unreachable",
+    "stalled",
+    "findings",
+    "not watched",
+    "partial",
+    "running",
+    "watch ended",
+    "finished clean",
+]
 
 
 @dataclass(frozen=True)
@@ -63,11 +70,14 @@ def standing_of(recordings: Sequence[Recording], now: float) -> Standing:
             return Standing("findings", f"still running, {progress}" if running else progress)
         case "unwatched":
             return Standing("not watched", "no optimizer step has been seen" + " yet" * bool(running))
-    return (
-        Standing("running", f"{progress}, with no warning")
-        if running
-        else Standing("finished clean", f"{steps}, with no warning")
-    )
+        case "partial":
+            unseen = next(note for status in statuses for note in status.unseen)
+            return Standing("partial", f"{progress}, with no warning, but {unseen}")
+    if running:
+        return Standing("running", f"{progress}, with no warning")
+    if any(status.job_goes_on for status in statuses):
+        return Standing("watch ended", f"{steps}, with no warning. The job went on, and has not said how it ended")
+    return Standing("finished clean", f"{steps}, with no warning")
 
 
 def _ranks(recordings: Sequence[Recording]) -> set[int]:
@@ -75,17 +85,10 @@ def _ranks(recordings: Sequence[Recording]) -> set[int]:
 
 
 def _is_lost(recording: Recording, now: float) -> bool:
-    is_gone = recording.host == socket.gethostname() and recording.pid and not _is_alive(recording.pid)
-    return bool(is_gone) or now - recording.updated > LOST_SECONDS
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.AccessDenied:
-        return True
-    except (psutil.Error, ValueError, OverflowError):
-        return False
+    is_alive = recording.is_alive()
+    # The log that `gradwatch run` begins with is not written again until the script has a model.
+    is_silent = now - recording.updated > LOST_SECONDS and not (is_alive and not recording.status.last_activity)
+    return is_alive is False or is_silent
 
 
 def _has_begun(recordings: Sequence[Recording]) -> bool:

@@ -55,6 +55,7 @@ def _watch_data(recording: Recording) -> dict[str, Any]:
         "error": dataclasses.asdict(status.error) if status.error else None,
         "models": list(map(dataclasses.asdict, status.models)),
         "unchecked": status.unchecked,
+        "unseen": status.unseen,
         "steps": status.steps,
         "step_seconds_total": status.step_seconds_total,
         "retained_graphs": status.retained_graphs,
@@ -86,7 +87,7 @@ def as_text(recordings: Sequence[Recording]) -> str:
         lines[-1] += f"; {headline(statuses)}"
     lines[-1] += f"; verdict: {saved_verdict(statuses)}"
     lines += [f"  {_watch_line(status, several)}" for status in statuses]
-    lines += [f"  note: {note}" for note in caveats(statuses)]
+    lines += [f"  note: {note}" for note in caveats(statuses) if note not in standing.detail]
     for item in findings:
         if item.finding.resolved_step is None:
             lines += ["", *str(item.finding).split("\n"), *([f"  on {rank_list(item.ranks)}"] if several else [])]
@@ -187,7 +188,8 @@ def steps_watched(statuses: Sequence[Status]) -> int:
 def saved_verdict(statuses: Sequence[Status]) -> str:
     """A log that stops short is of a job that still runs or was killed, and is not called clean."""
     verdict = verdict_of(statuses)
-    return "unfinished" if verdict == "clean" and any(status.state == "running" for status in statuses) else verdict
+    stops_short = any(status.state == "running" or status.job_goes_on for status in statuses)
+    return "unfinished" if stops_short and verdict not in ("failed", "findings") else verdict
 
 
 def outcome(statuses: Sequence[Status], verdict: str) -> str:
@@ -223,15 +225,11 @@ def caveats(statuses: Sequence[Status], whole_job: bool = True) -> list[str]:
             f"this is {rank_list(sorted(present))} alone, one of {world_size} ranks, and says nothing of the others. "
             f"Each has its own page, on the base port plus its local rank; to see all, {how} merges their logs"
         )
-    elif len(present) < world_size:
-        notes.append(
-            f"logs from {len(present)} of {world_size} ranks; without log_dir, a rank with no warning writes none"
-        )
     return notes
 
 
 def _blind_spots(statuses: Sequence[Status]) -> list[str]:
-    notes = list(dict.fromkeys(note for status in statuses for note in status.unchecked))
+    notes = list(dict.fromkeys(note for status in statuses for note in (*status.unseen, *status.unchecked)))
     idle = [status.identity.model for status in statuses if status.last_activity and not status.steps]
     if idle and any(status.steps for status in statuses):
         notes.append(f"no update of {names(list(dict.fromkeys(idle)))} was seen")
@@ -243,7 +241,8 @@ def _blind_spots(statuses: Sequence[Status]) -> list[str]:
 
 
 def _watch_line(status: Status, several: bool) -> str:
-    facts = [_STATES[status.state], count(status.steps, "step") + updates(status)]
+    state = "ended" if status.state == "finished" and status.unseen else _STATES[status.state]
+    facts = [state, count(status.steps, "step") + updates(status)]
     if status.steps:
         facts.append(f"{1000 * status.step_seconds_total / status.steps:,.1f} ms a step")
     if status.parameters is not None:

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gradwatch.background import start_thread
 from gradwatch.guard import Guard
 
 REFRESH_SECONDS = 300.0
@@ -26,29 +27,36 @@ class Announcement:
         self._text = json.dumps([{"targets": [target], "labels": {}}]) + "\n"
         self._guard = guard
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="gradwatch-discovery", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._keep, "gradwatch-discovery")
+        if self._thread is None:
+            self._refresh()
 
     def close(self) -> None:
         self._closed.set()
-        if threading.current_thread() is not self._thread:
+        if self._thread is None:
+            self._remove()
+        elif self._thread is not threading.current_thread():
             self._thread.join(timeout=2)
 
     def _keep(self) -> None:
-        draft = self._path.with_suffix(".tmp")
-        while True:
-            try:
-                self._write(draft)
-                self._remove_abandoned()
-            except OSError as error:
-                self._guard.say_once(
-                    "discovery",
-                    f"cannot write to the discovery folder {self._path.parent} ({error.strerror}); "
-                    "Prometheus will not find this job there",
-                )
-            if self._closed.wait(REFRESH_SECONDS):
-                break
-        for path in (self._path, draft):
+        self._refresh()
+        while not self._closed.wait(REFRESH_SECONDS):
+            self._refresh()
+        self._remove()
+
+    def _refresh(self) -> None:
+        try:
+            self._write(self._path.with_suffix(".tmp"))
+            self._remove_abandoned()
+        except OSError as error:
+            self._guard.say_once(
+                "discovery",
+                f"cannot write to the discovery folder {self._path.parent} ({error.strerror}); "
+                "Prometheus will not find this job there",
+            )
+
+    def _remove(self) -> None:
+        for path in (self._path, self._path.with_suffix(".tmp")):
             with suppress(OSError):
                 path.unlink()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from typing import TypeVar
 S = TypeVar("S", bound=socket.socket)
 
 _LONGEST_DELAY_SECONDS = 1.0
+# Python has no name for this option of macOS.
+_SO_NOSIGPIPE = 0x1022
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _no_fork = threading.RLock()
@@ -25,7 +28,11 @@ def private_socket(create: Callable[[], S]) -> S:
     with _no_fork:
         created = create()
         _sockets.add(created)
-        return created
+    # macOS sends a socket's SIGPIPE to any thread, so blocking it on ours is not enough there.
+    if sys.platform == "darwin":
+        with suppress(OSError):
+            created.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
+    return created
 
 
 def private_pair() -> tuple[socket.socket, socket.socket]:

@@ -18,6 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
+from gradwatch.background import start_thread, without_sigpipe
 from gradwatch.sinks.forks import private_pair, private_socket
 
 MOST_CLIENTS = 64
@@ -26,11 +27,10 @@ LONGEST_REQUEST_BYTES = 32 * 1024
 CLIENT_SECONDS = 10.0
 # Between two parts of an answer that goes on: at least, at most, and the wait for the last.
 _LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _LAST_PART_SECONDS = 1.0, 30.0, 1.0
+_POLL_SECONDS = 0.05
 
 _REQUEST_LINE = re.compile(r"([A-Z]+) (/[!-~]*) HTTP/1\.[01]")
 _END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
-# A script may have put SIGPIPE back to its default, which kills the process.
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 # Not epoll: forked children would share its descriptor.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -81,30 +81,40 @@ class Listener:
         self._selector = _Selector()
         self._has_news, self._continued_at = False, time.monotonic()
         self._stop_signal, self._stop_sender = private_pair()
-        self._thread = threading.Thread(target=self._serve, name="gradwatch-server", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._thread.start()
+        self._thread = start_thread(self._serve, "gradwatch-server")
+
+    def serve_while(self, is_wanted: Callable[[], bool]) -> None:
+        """Serves on the caller's thread and then closes, for a process that is exiting and may start no thread."""
+        with without_sigpipe(), self._stop_sender:
+            self._serve(is_wanted)
+
+    @property
+    def has_open_answer(self) -> bool:
+        return any(client.more for client in list(self._clients.values()))
 
     def wake(self) -> None:
         """While it has a client, the listener looks once a second."""
         self._has_news = True
 
     def close(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError), without_sigpipe():
             self._stop_sender.send(b"x")
         self._stop_sender.close()
         # The garbage collector can end a watch from any thread, this one included.
-        if threading.current_thread() is not self._thread:
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout=2)
 
-    def _serve(self) -> None:
+    def _serve(self, is_wanted: Callable[[], bool] | None = None) -> None:
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._selector.register(self._stop_signal, selectors.EVENT_READ)
         try:
             while True:
-                ready = [key.fileobj for key, _ in self._selector.select(1.0 if self._clients else None)]
-                if self._stop_signal in ready:
+                timeout = _POLL_SECONDS if is_wanted else 1.0 if self._clients else None
+                ready = [key.fileobj for key, _ in self._selector.select(timeout)]
+                if self._stop_signal in ready or (is_wanted and not is_wanted()):
                     self._send_last_parts()
                     return
                 pause = _LEAST_PAUSE_SECONDS if self._has_news else _LONGEST_PAUSE_SECONDS
@@ -134,7 +144,7 @@ class Listener:
             if client.more and (left := deadline - time.monotonic()) > 0:
                 with suppress(OSError):
                     connection.settimeout(left)
-                    connection.sendall(bytes(client.unsent or b"") + client.more(), _NO_SIGNAL)
+                    connection.sendall(bytes(client.unsent or b"") + client.more())
 
     def _accept(self) -> None:
         try:
@@ -195,7 +205,7 @@ class Listener:
         return self._answer(Request(match[2], headers, address))
 
     def _send(self, connection: socket.socket, client: _Client, unsent: memoryview) -> None:
-        client.unsent = unsent[connection.send(unsent, _NO_SIGNAL) :] or memoryview(b"")
+        client.unsent = unsent[connection.send(unsent) :] or memoryview(b"")
         if not client.unsent and client.more:
             client.deadline = math.inf
             self._selector.modify(connection, selectors.EVENT_READ)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CollectorRegistry, Metric
@@ -13,7 +13,7 @@ from prometheus_client.core import CollectorRegistry, Metric
 from gradwatch.kinds import KINDS
 from gradwatch.module_tree import fold
 from gradwatch.profiles import PHASES
-from gradwatch.records import RunState, Status
+from gradwatch.records import Status
 from gradwatch.wording import printable
 
 # Fixed, because newer clients default to a version that Prometheus 2 does not name.
@@ -23,6 +23,8 @@ MOST_NAMED_FINDINGS = 16
 MOST_NAMED_MODULES = 10
 _LONGEST_LABEL = 200
 _LONGEST_FIX = 500
+# Process ids repeat between machines and containers, and a fork keeps this.
+_PROCESS_TAG = os.urandom(4).hex()
 
 # With its field of `DeviceMemory`. Each is a "device_" series, and on CUDA a "cuda_" series too.
 _ALLOCATOR = {
@@ -42,7 +44,8 @@ _ALLOCATOR = {
 }
 # Each name follows "gradwatch_". Those that end in _total are counters; the rest are gauges.
 HELP = {
-    "state": "1 for the state that the watch is in: running, finished or failed.",
+    "state": "1 for the state that the watch is in: running, finished, partial or failed.",
+    "job_goes_on": "1 if the watch has ended and its process has not, so that the job can still fail.",
     "reports_end": "1 if the end of the run will reach Prometheus, so that silence means it was killed.",
     "start_time_seconds": "Unix time at which the watch was attached.",
     "world_size": "Ranks in the run.",
@@ -138,9 +141,12 @@ class _Families(CollectorRegistry):
 
 
 def _progress(status: Status, reports_end: bool) -> Iterator[Sample]:
-    for state in get_args(RunState):
-        yield "state", {"state": state}, status.state == state
-    yield "reports_end", {}, reports_end
+    is_partial = status.state == "finished" and bool(status.unseen)
+    for state in ("running", "finished", "partial", "failed"):
+        yield "state", {"state": state}, state == ("partial" if is_partial else status.state)
+    # A partial run raises no alert, and the rules leave out a watch that cannot report its end.
+    yield "reports_end", {}, reports_end and not is_partial
+    yield "job_goes_on", {"process": f"{_PROCESS_TAG}-{os.getpid()}"}, status.job_goes_on
     yield "start_time_seconds", {}, status.identity.started
     yield "world_size", {}, status.identity.world_size
     # An age, not a timestamp: this machine's clock need not agree with Prometheus's.

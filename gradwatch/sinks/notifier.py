@@ -40,11 +40,14 @@ class Notifier:
             key = re.sub(r"\d+", "", crash.message) + f"{crash.kind} {crash.location}"
             self._post(key, f"failed with {crash.kind}", text, crash)
 
+    def flush(self, wait: bool) -> None:
+        if wait and os.getpid() == self._pid:
+            self._outbox.linger()
+
     def close(self) -> None:
         if (status := self._source.status()).error and status.state == "failed":
             self.failed(status.error)
-        if os.getpid() == self._pid:
-            self._outbox.linger()
+        self.flush(wait=True)
 
     def _post(self, key: str, title: str, text: str, crash: Crash | None = None) -> None:
         if key in self._told or os.getpid() != self._pid:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import socket
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from gradwatch.background import Flushes, start_thread, without_sigpipe
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
-from gradwatch.records import Finding, Source
+from gradwatch.records import Finding, Source, Status
 from gradwatch.sinks.forks import load
 
 if TYPE_CHECKING:
@@ -41,14 +43,22 @@ class Pushgateway:
         self._client: GatewayClient | None = None
         self._sweeper: GatewayClient | None = None
         self._news = threading.Event()
+        # Someone waits for the next push, so the pause before it is cut short.
+        self._hurry = threading.Event()
         self._closed = threading.Event()
+        self._flushes = Flushes()
         self._given_up = False
         # Started now, because Python 3.12 starts no thread once the interpreter is exiting.
-        self._thread = threading.Thread(target=self._keep_pushing, name="gradwatch-push", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._keep_pushing, "gradwatch-push")
 
     def emit(self, finding: Finding) -> None:
         if os.getpid() == self._process:
+            self._news.set()
+
+    def flush(self, wait: bool) -> None:
+        if wait and os.getpid() == self._process:
+            self._flushes.wait(self._wake, LONGEST_WAIT_SECONDS)
+        else:
             self._news.set()
 
     def close(self) -> None:
@@ -56,10 +66,10 @@ class Pushgateway:
         if os.getpid() != self._process or self._closed.is_set():
             return
         self._closed.set()
-        self._news.set()
+        self._wake()
         if self._sweeper:
             self._sweeper.abort()
-        if threading.current_thread() is self._thread:
+        if self._thread is None or self._thread is threading.current_thread():
             return
         self._thread.join(LONGEST_WAIT_SECONDS)
         if self._thread.is_alive():
@@ -69,51 +79,40 @@ class Pushgateway:
                 self._client.abort()
             self._thread.join(0.5)
 
+    def _wake(self) -> None:
+        self._hurry.set()
+        self._news.set()
+
     def _keep_pushing(self) -> None:
         # Imported here, since prometheus_client would take a fifth of the time that attach() is allowed.
         gateway = load("gradwatch.sinks.gateway_client")
         self._client = client = gateway.GatewayClient(self._url)
         namespace = _namespace()
         while not self._given_up:
+            self._hurry.clear()
             self._news.clear()
             last = self._closed.is_set()
             try:
-                rank = self._push(client, namespace)
+                with self._flushes.writing():
+                    status = self._source.status()
+                    _push(client, status, namespace)
             except gateway.GatewayError as error:
                 self._complain(str(error))
             except Exception as error:
                 if self._guard.failed("pushgateway", error):
                     raise
             else:
-                if rank == 0 and self._sweeper is None and not self._closed.is_set():
+                if status.identity.rank == 0 and self._sweeper is None and not self._closed.is_set():
                     self._start_sweeping(gateway.GatewayClient(self._url, _LISTING_SECONDS))
             if last:
                 return
-            if not self._closed.wait(_PAUSE_SECONDS):
+            if not self._hurry.wait(_PAUSE_SECONDS):
                 self._news.wait(PUSH_SECONDS)
-
-    def _push(self, client: GatewayClient, namespace: str) -> int:
-        """Returns the rank that was pushed."""
-        metrics = load("gradwatch.sinks.metrics")
-        status = self._source.status()
-        group = {
-            # With the process id, a restarted rank cannot overwrite the finding that killed the one before.
-            "instance": f"{socket.gethostname()}:{self._process}",
-            "run": metrics.label_value(status.identity.run),
-            "rank": str(status.identity.rank),
-            "model": metrics.label_value(status.identity.model),
-            "namespace": metrics.label_value(namespace),
-        }
-        client.put(group, metrics.render([status], reports_end=True))
-        return status.identity.rank
 
     def _start_sweeping(self, client: GatewayClient) -> None:
         """On a thread of its own: a listing can take longer than an ending job waits for its last push."""
         self._sweeper = client
-        thread = threading.Thread(target=self._keep_sweeping, args=(client,), name="gradwatch-sweep", daemon=True)
-        # Raised if the interpreter has begun to exit.
-        with suppress(RuntimeError):
-            thread.start()
+        start_thread(lambda: self._keep_sweeping(client), "gradwatch-sweep")
 
     def _keep_sweeping(self, client: GatewayClient) -> None:
         while not self._closed.is_set():
@@ -125,6 +124,36 @@ class Pushgateway:
         self._guard.say_once(
             "pushgateway", f"cannot push to the gateway at {address} ({cause}); training is unaffected"
         )
+
+
+def push_once(watches: Sequence[tuple[Status, str]]) -> None:
+    """Pushes the statuses of watches that have ended, each to its gateway. It waits a few seconds at most."""
+
+    def push_all() -> None:
+        gateway = load("gradwatch.sinks.gateway_client")
+        # The watch has already said so if its gateway cannot be reached.
+        with suppress(gateway.GatewayError):
+            for status, url in watches:
+                _push(gateway.GatewayClient(url, LONGEST_WAIT_SECONDS), status, _namespace())
+
+    if thread := start_thread(push_all, "gradwatch-push"):
+        thread.join(LONGEST_WAIT_SECONDS)
+    else:
+        with without_sigpipe():
+            push_all()
+
+
+def _push(client: GatewayClient, status: Status, namespace: str) -> None:
+    metrics = load("gradwatch.sinks.metrics")
+    group = {
+        # With the process id, a restarted rank cannot overwrite the finding that killed the one before.
+        "instance": f"{socket.gethostname()}:{os.getpid()}",
+        "run": metrics.label_value(status.identity.run),
+        "rank": str(status.identity.rank),
+        "model": metrics.label_value(status.identity.model),
+        "namespace": metrics.label_value(namespace),
+    }
+    client.put(group, metrics.render([status], reports_end=True))
 
 
 def sweep(client: GatewayClient, abandoned_seconds: float, replaced_seconds: float) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gradwatch.background import start_thread
+from gradwatch.background import Flushes, start_thread
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
@@ -30,6 +30,8 @@ FLUSH_SECONDS = 2.0
 RETRY_SECONDS = 60.0
 # Exit must not hang on a dead network disk.
 CLOSE_SECONDS = 5.0
+# Nor must attach(), which waits for the file so that a run that is killed at once has one.
+OPEN_SECONDS = 1.0
 # A profile can have a thousand modules, and is renewed on every sampled step.
 PROFILE_SECONDS = 60.0
 
@@ -45,11 +47,16 @@ class RunLog:
             self._folder = self._folder.absolute()
         self._pending: deque[Finding] = deque(maxlen=1024)
         self._wake = threading.Event()
+        self._flushes = Flushes()
         self._file = _File(source, self._folder)
         self._started = self._closing = False
         self._thread: threading.Thread | None = None
         if settings.log_dir:
             self._start()
+
+    def wait_until_opened(self) -> None:
+        if self._thread:
+            self._flushes.wait(self._wake.set, OPEN_SECONDS)
 
     @property
     def folder(self) -> str | None:
@@ -73,6 +80,12 @@ class RunLog:
         self._pending.append(finding)
         self._wake.set()
 
+    def flush(self, wait: bool) -> None:
+        if wait and self._thread and not self._closing and os.getpid() == self._pid:
+            self._flushes.wait(self._wake.set, CLOSE_SECONDS)
+        else:
+            self._wake.set()
+
     def close(self) -> None:
         if not self._started or self._closing or os.getpid() != self._pid:
             return
@@ -95,13 +108,14 @@ class RunLog:
                 self._wake.wait(pause)
             self._wake.clear()
             last = self._closing
-            written = self._guard.run("run log", self._flush, last)
+            with self._flushes.writing() as is_awaited:
+                written = self._guard.run("run log", self._write, last or is_awaited)
             pause = FLUSH_SECONDS if written else RETRY_SECONDS
 
-    def _flush(self, last: bool) -> bool:
+    def _write(self, whole: bool) -> bool:
         findings = [self._pending.popleft() for _ in range(len(self._pending))]
         try:
-            self._file.update(findings, last)
+            self._file.update(findings, whole)
         except OSError as error:
             self._guard.say_once(
                 "run log failed",
@@ -127,7 +141,8 @@ class _File:
         self._profiles: dict[str, Profile] = {}
         self._profile_due = 0.0
 
-    def update(self, findings: list[Finding], last: bool) -> None:
+    def update(self, findings: list[Finding], whole: bool) -> None:
+        """`whole` adds all that the file lacks, since no other write may follow."""
         status = self._source.status()
         room, self._room = self._room, None
         if self.path is None:
@@ -138,9 +153,9 @@ class _File:
         elif room is None or room <= 0 or not self.path.exists():
             self._replace(self.path, self._opening(status, findings) + self._history(status, True, afresh=True))
         else:
-            news = _finding_lines([*findings, *(status.findings if last else ())])
+            news = _finding_lines([*findings, *(status.findings if whole else ())])
             _append(self.path, news)
-            history = self._history(status, last) + _status_line(status)
+            history = self._history(status, whole) + _status_line(status)
             _append(self.path, history)
             self._room = room - len(news) - len(history)
             return
@@ -189,6 +204,15 @@ class _File:
             with contextlib.suppress(OSError):
                 draft.unlink()
             raise
+
+
+def write_once(source: Source, folder: Path) -> Path | None:
+    """Returns the file, or None if it cannot be written."""
+    file = _File(source, folder)
+    with tolerating(OSError):
+        file.update([], True)
+        return file.path
+    return None
 
 
 def amend(path: Path, status: Status) -> None:

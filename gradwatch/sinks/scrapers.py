@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -58,6 +59,14 @@ class Scrapers:
                 if seconds <= 0:
                     return
                 self._changed.wait(seconds)
+
+    def told_of_an_end(self) -> dict[str, float]:
+        """Returns the scrapers that have seen a watch end, each with the longest wait for its next visit."""
+        told = {client: visit.interval for client, visit in self._visits.items() if visit.ended}
+        return {
+            client: min((interval or math.inf) + _SLACK_SECONDS, LONGEST_WAIT_SECONDS)
+            for client, interval in told.items()
+        }
 
 
 def _is_short(interval: float) -> bool:

@@ -9,6 +9,7 @@ import os
 import socket
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -17,30 +18,35 @@ from types import ModuleType
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.interrupts import pass_on
-from gradwatch.records import Finding, Source, Status, verdict_of
+from gradwatch.records import Finding, Identity, Source, Status, verdict_of
 from gradwatch.report.recording import Recording, record
 from gradwatch.sinks.discovery import Announcement
 from gradwatch.sinks.forks import load
 from gradwatch.sinks.listener import Listener, Request, Response, refusal
-from gradwatch.sinks.scrapers import Scrapers
+from gradwatch.sinks.scrapers import LONGEST_WAIT_SECONDS, Scrapers
 
 # Names that no web page can point at loopback. Docker Desktop and Podman reach the host's by the last two.
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 # A watch that ends before the others does not wait: Prometheus is shown its last state for a while instead.
 _ENDED_SECONDS = 60.0
 _MOST_ENDED = 8
+# A page that has lost its job asks again every second.
+_PAGE_SECONDS = 3.0
+_PAGE = "a page"
 _HTML = "text/html; charset=utf-8"
 _CHALLENGE = "WWW-Authenticate: Bearer"
 
 _lock = threading.RLock()
 _shared: _Server | None = None
+# The last server, if it closed before its job ended and a page or a Prometheus was left waiting to hear how.
+_closed: _Server | None = None
 
 
 class Endpoint:
     """One watch's place on the server. `url` is None if nothing is served."""
 
     def __init__(self, source: Source, settings: Settings, guard: Guard, local_rank: int = 0) -> None:
-        global _shared
+        global _shared, _closed
         self.source, self.settings, self.guard = source, settings, guard
         self.url: str | None = None
         self._server: _Server | None = None
@@ -54,18 +60,21 @@ class Endpoint:
                 # bind() raises TypeError for a host name that cannot be encoded.
                 guard.say_once("server", f"cannot serve on {settings.host!r} ({error}); there is no /metrics or page")
                 return
-            self._server = _shared
+            self._server, _closed = _shared, None
             self._server.add(self)
             self.url = self._server.url
 
     def emit(self, finding: Finding) -> None:
         """A scrape reads the status by itself, but a page in a hidden tab does not ask."""
+        self.flush(wait=False)
+
+    def flush(self, wait: bool) -> None:
         if server := self._server:
             server.wake()
 
     def close(self) -> None:
         """The last watch of a process first waits until Prometheus, if it is scraping, has seen how they all ended."""
-        global _shared
+        global _shared, _closed
         server, self._server = self._server, None
         if server is None or server is not _shared:
             return
@@ -89,6 +98,22 @@ class Endpoint:
                 if not server.endpoints and server is _shared:
                     _shared = None
                     server.close()
+                    _closed = server if server.audience else None
+
+
+def amend(status: Status) -> None:
+    """Puts right the status of a watch that has ended."""
+    with _lock:
+        if server := _shared or _closed:
+            server.amend(status)
+
+
+def serve_once_more() -> None:
+    """At exit, tells how the job ended to those who saw only the end of its last watch."""
+    global _closed
+    server, _closed = _closed, None
+    if server and server.has_amended:
+        server.serve_once_more()
 
 
 class _Server:
@@ -97,9 +122,13 @@ class _Server:
         self.endpoints: tuple[Endpoint, ...] = ()
         self._ended: tuple[tuple[float, Recording], ...] = ()
         self.scrapers = Scrapers()
+        # Once it has closed: who was told that a watch ended, each with the seconds in which it should come again.
+        self.audience: dict[str, float] = {}
+        self.has_amended = False
+        self._guard = guard
         # By this, a page tells its own job from a later one on the same port.
         self._job = os.urandom(8).hex()
-        self._settings = settings
+        self._settings = replace(settings, on_finding=None)
         self._announcements: dict[Path, Announcement] = {}
         self._listener = self._listen(settings.host.strip("[]"), port, guard)
         address = ipaddress.ip_address(self._listener.address)
@@ -111,7 +140,7 @@ class _Server:
 
     def add(self, endpoint: Endpoint) -> None:
         settings = endpoint.settings
-        self.endpoints = (*self.endpoints, endpoint)
+        self.endpoints, self._guard = (*self.endpoints, endpoint), endpoint.guard
         if settings.host != self._settings.host or settings.port not in (0, self._settings.port):
             endpoint.guard.say_once(
                 "server",
@@ -134,6 +163,32 @@ class _Server:
             del kept[next((index for index, (_, each) in enumerate(kept) if not _went_wrong(each)), 0)]
         self._ended = (*kept, (time.monotonic(), ended))
 
+    def amend(self, status: Status) -> None:
+        self.has_amended = True
+        self._ended = tuple(
+            (time.monotonic(), replace(ended, status=status))
+            if ended.status.identity == status.identity
+            else (at, ended)
+            for at, ended in self._ended
+        )
+
+    def serve_once_more(self) -> None:
+        try:
+            self._listener = Listener(self._listener.address, self._listener.port, self._answer)
+        except OSError as error:  # another job has the port by now
+            pass_on(error)
+            return
+        folder, began = self._settings.discovery_dir, time.monotonic()
+        announcement = Announcement(folder, self._target, self._guard) if folder else None
+        if announcement:
+            # Prometheus has to find the job again first.
+            self.audience |= dict.fromkeys(self.audience.keys() - {_PAGE}, LONGEST_WAIT_SECONDS)
+        try:
+            self._listener.serve_while(lambda: time.monotonic() - began < max(self.audience.values(), default=0))
+        finally:
+            if announcement:
+                announcement.close()
+
     def lately_ended(self) -> list[Status]:
         return [ended.status for moment, ended in self._ended if time.monotonic() - moment < _ENDED_SECONDS]
 
@@ -141,7 +196,10 @@ class _Server:
         self._listener.wake()
 
     def close(self) -> None:
+        has_page = self._listener.has_open_answer
         self._listener.close()
+        self.audience = self.scrapers.told_of_an_end() | ({_PAGE: _PAGE_SECONDS} if has_page else {})
+        self.has_amended = False
 
     def _listen(self, host: str, port: int, guard: Guard) -> Listener:
         try:
@@ -167,7 +225,7 @@ class _Server:
                 return Response(HTTPStatus.UNAUTHORIZED, _page().render([], "").encode(), _HTML, (_CHALLENGE,))
             return refusal(HTTPStatus.UNAUTHORIZED, "a bearer token is required", _CHALLENGE)
         endpoints = self.endpoints
-        if not endpoints:
+        if not endpoints and not self.audience:
             return refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no model is being watched")
         try:
             if path == "/metrics":
@@ -175,13 +233,13 @@ class _Server:
             if path == "/":
                 return Response(HTTPStatus.OK, _page().render(self._recordings(), self._job).encode(), _HTML)
             if path == "/view.json":
-                return Response(HTTPStatus.OK, self._view(), "application/json")
+                return Response(HTTPStatus.OK, self._view(), "application/json", on_sent=self._page_served)
             if path == "/views.jsonl":
-                more = partial(self._next_view, endpoints[0].guard)
-                return Response(HTTPStatus.OK, self._view() + b"\n", "application/jsonl", more=more)
+                self._page_served()
+                return Response(HTTPStatus.OK, self._view() + b"\n", "application/jsonl", more=self._next_view)
         except Exception as error:
             # Never raised on this thread: the 500 is what fails a test.
-            endpoints[0].guard.failed("server", error)
+            self._guard.failed("server", error)
             return refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"internal error in gradwatch ({type(error).__name__})")
         return refusal(HTTPStatus.NOT_FOUND, "no such page")
 
@@ -196,11 +254,11 @@ class _Server:
         view: bytes = _page().view(self._recordings(), self._job).encode()
         return view
 
-    def _next_view(self, guard: Guard) -> bytes:
+    def _next_view(self) -> bytes:
         try:
             return self._view() + b"\n"
         except Exception as error:
-            guard.failed("server", error)
+            self._guard.failed("server", error)
             return b"\n"
 
     def _scrape(self, request: Request, sources: list[Source]) -> Response:
@@ -214,8 +272,15 @@ class _Server:
             statuses = list(latest.values())
         body = metrics.render(statuses, reports_end=scheduled and self.scrapers.comes_often(request.client))
         ended = [status.identity for status in statuses if status.state != "running"]
-        on_sent = partial(self.scrapers.served, request.client, ended) if scheduled else None
+        on_sent = partial(self._scraper_served, request.client, ended) if scheduled else None
         return Response(HTTPStatus.OK, body, metrics.CONTENT_TYPE, on_sent=on_sent)
+
+    def _page_served(self) -> None:
+        self.audience.pop(_PAGE, None)
+
+    def _scraper_served(self, client: str, ended: list[Identity]) -> None:
+        self.scrapers.served(client, ended)
+        self.audience.pop(client, None)
 
     def _is_local(self, host_header: str) -> bool:
         """A web page can reach loopback under a name of its own (DNS rebinding), but cannot hide that name."""
@@ -239,7 +304,7 @@ def _bears(request: Request, token: str) -> bool:
 
 
 def _went_wrong(recording: Recording) -> bool:
-    return verdict_of([recording.status]) in ("failed", "findings")
+    return verdict_of([recording.status]) in ("failed", "findings", "partial")
 
 
 def _is_urgent(status: Status) -> bool:
@@ -247,8 +312,8 @@ def _is_urgent(status: Status) -> bool:
 
 
 def _forget_in_child() -> None:
-    global _lock, _shared
-    _lock, _shared = threading.RLock(), None
+    global _lock, _shared, _closed
+    _lock, _shared, _closed = threading.RLock(), None, None
 
 
 if hasattr(os, "register_at_fork"):

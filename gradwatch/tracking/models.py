@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from gradwatch.probes import frames
 from gradwatch.probes.holders import source
+from gradwatch.probes.holders.spelling import Speller
 from gradwatch.probes.loose_tensors import LooseView
 from gradwatch.probes.models import ModelView, join, named_modules, unwrap_compiled
 from gradwatch.probes.tensors import is_tensor, tensors_in
@@ -110,7 +111,7 @@ class Models:
         if len(views) == 1 and not views[0].prefix and views[0] is not self.loose:
             views[0].prefix = views[0].title
             views[0].rescan()
-        view.member = None if variable else frames.member_name(model)
+        view.member = None if variable else _member_name(model)
         view.title, view.variable, self.views = title, variable, [*views, view]
 
     def release_predecessor(self, model: nn.Module) -> list[nn.Module]:
@@ -279,6 +280,12 @@ class Models:
         self.parameter_ids = set().union(*(view.parameter_ids for view in self.views))
         replicated = self._wrapper is not None and not self.sharded
         self.digest = sum(view.digest() for view in self.views) % 2**32 if replicated else None
+
+
+def _member_name(model: nn.Module) -> str | None:
+    """Returns the attribute or the key that holds the model, unless that comes from data."""
+    name = frames.member_name(model)
+    return name if name and Speller(list(frames.stack()), ()).is_public(name) else None
 
 
 def _is_module(value: object) -> TypeGuard[nn.Module]:

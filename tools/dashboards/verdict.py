@@ -1,6 +1,6 @@
 """Each run's verdict in PromQL, in the order of the live page's. It reads no recorded series, so it needs no rules."""
 
-from tools.dashboards.queries import RUN, WATCH, Scope
+from tools.dashboards.queries import ALL_RUNS, RUN, WATCH, Scope
 
 # Worst first. A run gets the first that holds; a place in this list, from the end, is its value.
 VERDICTS = {
@@ -38,7 +38,7 @@ def verdict(scope: Scope) -> str:
         finding,
         _as("not watched: no step seen", f"{steps} == 0"),
         _as("not watched: a probe is off", named_probe, "rank, subject"),
-        _as("not watched: its end was not seen", f"{_silent(scope)} unless on ({RUN}) {running(scope)}"),
+        _as("not watched: its end was not seen", f"{_end_unseen(scope)} unless on ({RUN}) {running(scope)}"),
         _as("running", running(scope)),
         _as("finished clean", _ended(scope, "finished")),
     )
@@ -76,6 +76,13 @@ def _worst_finding(scope: Scope) -> str:
 def _silent(scope: Scope) -> str:
     """Watches that were running when last heard, where neither a scrape nor a push now says what became of them."""
     return f"({_ended(scope, 'running')} unless on ({_PLACE}) ({running(scope)} or {_ended(scope, 'finished')}))"
+
+
+def _end_unseen(scope: Scope) -> str:
+    # Of a process's watches, only the last to end tells how the job did.
+    goes_on = _latest(scope, _last(scope, "job_goes_on") + " == 1")
+    told = _last(ALL_RUNS, "job_goes_on") + " == 0"
+    return f"({_silent(scope)} or {_ended(scope, 'partial')} or ({goes_on} unless on (process) {told}))"
 
 
 def _ended(scope: Scope, state: str) -> str:

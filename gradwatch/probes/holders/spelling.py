@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from gradwatch.masking import mask
 from gradwatch.probes import frames
 from gradwatch.probes.holders import heap
 from gradwatch.probes.holders.places import Trail
@@ -48,16 +49,17 @@ class Speller:
         if type(key) is int:
             is_position = step.parent is not None and not issubclass(type(step.parent.value), dict)
             return f"[{key}]" if is_position or (abs(key) <= _LARGEST_NUMBER and not step.is_handle()) else "[...]"
-        if type(key) is not str or len(key) > _LONGEST_KEY or not self._is_public(key):
+        if type(key) is not str or len(key) > _LONGEST_KEY or not self.is_public(key):
             return "[...]"
         return f'["{key}"]' if key.isprintable() and '"' not in key and "\\" not in key else f"[{key!r}]"
 
-    def _is_public(self, key: str) -> bool:
+    def is_public(self, key: str) -> bool:
         if key not in self._verdicts:
             # In quotes, as in dict(loss=[]), or as an attribute; and not in a comment.
             written = re.compile(r"""(?m)^[^#\n]*?((["']){0}\2|(^|[(,])\s*{0}=|\w\.{0}\b)""".format(re.escape(key)))
             texts = ("".join(frames.source_lines(file)) for file in self._files)
-            self._verdicts[key] = key in self._names or any(key in text and written.search(text) for text in texts)
+            is_written = key in self._names or any(key in text and written.search(text) for text in texts)
+            self._verdicts[key] = is_written and mask(key) == key
         return self._verdicts[key]
 
     @cached_property

@@ -2,7 +2,7 @@
 
 const TONES = {
   "failed": "critical", "killed or unreachable": "critical", "stalled": "warning", "not watched": "warning",
-  "running": "good", "finished clean": "good",
+  "partial": "warning", "watch ended": "info", "running": "good", "finished clean": "good",
 };
 const byId = (id) => document.getElementById(id);
 const charts = new Charts(byId("charts"), byId("zoom"));
@@ -46,7 +46,7 @@ function showVerdict() {
   const log = logs.length ? `Its log is in \`${logs.join("`, `")}\`, which \`gradwatch report\` opens.` : "It kept no log: without `log_dir`, a run has one only from its first warning on.";
   const isStale = !view.live && view.watches.some((watch) => watch.state === "running");
   const notes = [
-    hasGone(view) && view.watches.length > 0 && (word === "killed or unreachable" ? log : `The job has gone. ${log}`),
+    hasGone(view) && view.watches.length > 0 && (["killed or unreachable", "watch ended"].includes(word) ? log : `The job has gone. ${log}`),
     isStale && `That is how it stood when this report was made, on ${moment(view.time)}.`,
   ].filter(Boolean);
   document.title = `${heading} · ${view.run ?? "gradwatch"}`;

@@ -1,0 +1,55 @@
+"""How the workers of `gradwatch run` tell it of their watches: each status is a file in a shared folder.
+
+A worker can be killed at any time, so it writes when a watch begins and whenever there is news.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gradwatch.guard import Guard
+from gradwatch.interrupts import pass_on
+from gradwatch.records import Status
+from gradwatch.report.logformat import decode, encode
+
+# Set in a worker. The folder exists only once one of them has written.
+mailbox: Path | None = None
+
+_guard = Guard()
+
+
+@dataclass(frozen=True)
+class Letter:
+    status: Status
+    pid: int
+    log: str | None = None
+
+
+def post(status: Status, log: Path | None) -> None:
+    if mailbox is None:
+        return
+    letter = Letter(replace(status, current=None, rounds=()), os.getpid(), str(log) if log else None)
+    name = hashlib.sha256(ascii((letter.pid, status.identity)).encode()).hexdigest()[:16]
+    draft = mailbox / f"{name}.{threading.get_ident()}"
+    try:
+        mailbox.mkdir(mode=0o700, exist_ok=True)
+        draft.write_text(json.dumps(encode(letter)))
+        draft.replace(draft.with_suffix(".json"))
+    except OSError as error:
+        pass_on(error)
+        _guard.say_once("mailbox", f"this worker's findings will be missing from the summary: {error}")
+
+
+def read(folder: Path) -> list[Letter]:
+    """Returns the letters in the order in which their watches began."""
+    letters = []
+    for path in folder.glob("*.json"):
+        with contextlib.suppress(OSError, ValueError):
+            letters.append(decode(Letter, json.loads(path.read_bytes())))
+    return sorted(letters, key=lambda letter: letter.status.identity.started)
