@@ -52,7 +52,7 @@ def attach(
     from gradwatch.config import read_settings, switched_on
 
     if switched_on("GRADWATCH_DISABLE"):
-        return Watch(None)
+        return Watch._disabled(model)
     from gradwatch.core.start import start
 
     settings = read_settings(
@@ -76,7 +76,9 @@ def resync(kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable
     from gradwatch.config import switched_on
 
     if switched_on("GRADWATCH_DISABLE"):
-        return Repair()
+        from gradwatch.core import unwatched
+
+        return unwatched.repair(None, kept, copies)
     from gradwatch.core.agent import agents, repair
 
     return repair(agents(), kept, copies)

@@ -270,7 +270,7 @@ class StepRecord:
 _REASONS = {
     "left_out": " (not training: more than one parameter group could take them)",
     "never_held": " (not training: no optimizer held them before)",
-    "state_reset": " (the surviving rows are unknown, or the cut failed)",
+    "state_reset": " (the surviving rows are unknown, or the state cannot be cut or grown to fit them)",
     "copies_reset": " (new, or the surviving rows are unknown: they have the model's values)",
 }
 

@@ -1,7 +1,8 @@
-"""The handle that `attach()` returns. It imports no torch, so a disabled gradwatch costs nothing."""
+"""The handle that `attach()` returns."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from gradwatch.records import Finding, Repair, StepRecord, Verdict
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent
+    from gradwatch.core.unwatched import Unwatched
 
 
 class Watch:
@@ -18,6 +20,18 @@ class Watch:
 
     def __init__(self, agent: Agent | None) -> None:
         self._agent = agent
+        self._unwatched: Unwatched | None = None
+
+    @classmethod
+    def _disabled(cls, model: object) -> Watch:
+        """Returns a watch that sees nothing, and whose `resync()` still mends."""
+        watch = cls(None)
+        if "torch" in sys.modules:
+            from gradwatch.core import unwatched
+            from gradwatch.guard import Guard
+
+            watch._unwatched = Guard().run("noting the model", unwatched.note, model)
+        return watch
 
     @property
     def findings(self) -> list[Finding]:
@@ -70,7 +84,14 @@ class Watch:
                 needed only where the values cannot tell, as after a reorder through `.data`.
             copies: averages and target networks to cut to match: modules, or dicts or lists of tensors.
         """
+        if self._unwatched:
+            from gradwatch.core import unwatched
+
+            return unwatched.repair(self._unwatched, kept, copies)
         if not self._agent:
+            from gradwatch.messages import say
+
+            say("gradwatch: resync() mended nothing, as this is a copy of a watch; attach() the copied model")
             return Repair()
         from gradwatch.core.agent import repair
 

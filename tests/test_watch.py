@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -84,3 +86,12 @@ def test_on_finding_may_repair():
     replace_units(model, [0, 1])
     train(model, opt, 5)
     assert alarms(watch)[0].resolved_step == 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_that_keeps_its_watch_still_copies(watched, caplog, duplicate):
+    model, opt, model.watch = watched
+    train(model, opt, 2)
+    twin = duplicate(model)
+    assert (model.watch.verdict, twin.watch.verdict, twin.watch.scalars()) == ("clean", "unwatched", {})
+    assert not twin.watch.resync() and "this is a copy of a watch" in caplog.text

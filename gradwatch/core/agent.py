@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 from gradwatch import exits, masking, messages, notebooks
 from gradwatch.background import start_thread
 from gradwatch.config import Settings
-from gradwatch.core import crashes, endings, last_word, letters, process
+from gradwatch.core import crashes, endings, last_word, process
 from gradwatch.core.cells import Cells, broke_training
 from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
@@ -44,7 +45,7 @@ from gradwatch.records import (
 )
 from gradwatch.repair.resync import resync
 from gradwatch.rules.base import Rule
-from gradwatch.sinks import console
+from gradwatch.sinks import console, letters
 from gradwatch.sinks.notifier import Notifier
 from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.runlog import RunLog
@@ -98,8 +99,8 @@ class Agent:
         self._log: RunLog | None = None
         self._cells: Cells | None = None
         masking.learn((*settings.notify, *filter(None, [settings.token])))
-        last_word.hand_over(self.identity, settings)
         guard = self.run.guard
+        last_word.hand_over(self.identity, settings, guard)
         endpoint = guard.run("server", Endpoint, self, settings, guard, local_rank())
         self.url = endpoint.url if endpoint else None
         gateway = guard.run("Pushgateway", Pushgateway, self, settings, guard) if settings.pushgateway else None
@@ -167,8 +168,9 @@ class Agent:
         # A notebook keeps running after a cell's error, and keeps the error here.
         broke = self.path.last_failure == (id(getattr(sys, "last_value", None)), self.path.steps + 1)
         status = self.status()
-        is_unwinding = (status.state == "running" or status.job_goes_on) and endings.so_far(status.state == "running")
-        return "failed" if broke or is_unwinding else verdict_of([status])
+        if (not self._ended or status.job_goes_on) and (ending := endings.so_far(is_watching=not self._ended)):
+            status = ending.applied_to(status)
+        return "failed" if broke else verdict_of([status])
 
     def profile_next(self, steps: int) -> None:
         with self._gate.exclusive() as step, _without_overrides():
@@ -218,7 +220,7 @@ class Agent:
                 self._ended = ended = last_word.remember(status, self.settings)
                 if wait or not start_thread(partial(self._release, ended), last_word.CLOSER):
                     self._release(ended)
-        elif wait:
+        if wait:
             process.wait_for_closing()
 
     def thread_failed(self, error: BaseException, task_began: float) -> None:
@@ -240,7 +242,7 @@ class Agent:
 
     def status(self) -> Status:
         if self._ended:
-            return self._ended.status()
+            return replace(self._ended.status(), errors=self.run.guard.errors)
         run, history, last_event = self.run, self.history, self._gate.last_event
         cell_crash, steps_by_then = self._cell_crash
         status = Status(

@@ -111,6 +111,10 @@ class Checks:
             step.gradients.forget(map(id, applied.parameters.values()))
             if optimizer:
                 self._guarded("gradients", step.gradients.restamp, tensors_in(optimizer))
+            if tracked and optimizer and not models.sharded:
+                tensors, number = applied.parameters.values(), tracked.last_step or step.number
+                note = models.cuts.order.after_update
+                self._guarded("row order", note, tracked, optimizer, tensors, number, models.generation)
         step.sampling_seconds += thread_time() - started
 
     def before_update(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer, has_closure: bool) -> None:

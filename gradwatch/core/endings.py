@@ -105,11 +105,12 @@ def of_watch(error: BaseException | None) -> Ending:
     return Ending(job_goes_on=not outlives_its_work or sys.exc_info()[1] is not None)
 
 
-def so_far(is_watching: bool) -> Crash | None:
-    """Returns the failure that has ended the script, or that is unwinding it while a watch runs."""
+def so_far(is_watching: bool) -> Ending | None:
+    """Returns how the script has ended, or the failure that is unwinding it while a watch runs. Otherwise None."""
     if _is_over():
-        return of_process().error
-    return crash_of(error_in_flight()) if is_watching else None
+        return of_process()
+    crash = crash_of(error_in_flight()) if is_watching else None
+    return Ending(crash) if crash else None
 
 
 def of_process() -> Ending:
@@ -134,7 +135,7 @@ def of_process() -> Ending:
 def of_os_exit(status: int) -> Ending:
     """Returns the ending of a script that is calling `os._exit`."""
     if not status:
-        return Ending(so_far(is_watching=True))
+        return so_far(is_watching=True) or Ending()
     return Ending(crash_of(sys.exc_info()[1]) or Crash("os._exit", f"status {status}"))
 
 

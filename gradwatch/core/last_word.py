@@ -10,10 +10,9 @@ from pathlib import Path
 
 from gradwatch.background import start_thread
 from gradwatch.config import Settings
-from gradwatch.core import letters
 from gradwatch.guard import Guard
 from gradwatch.records import Ending, Identity, ShapeChange, Status, StepRecord
-from gradwatch.sinks import notifier, pushgateway, runlog, server
+from gradwatch.sinks import letters, notifier, pushgateway, runlog, server
 
 # The name of the threads that end watches for a training loop, which must not wait.
 CLOSER = "gradwatch-close"
@@ -58,7 +57,7 @@ def remember(status: Status, settings: Settings) -> EndedWatch:
     return ended
 
 
-def hand_over(identity: Identity, settings: Settings) -> None:
+def hand_over(identity: Identity, settings: Settings, guard: Guard) -> None:
     """A watch has begun, and speaks for the job from now on. Those that ended before it have ended well.
 
     One of the same run goes on waiting if it has a log or a gateway that the new watch does not write to.
@@ -75,14 +74,14 @@ def hand_over(identity: Identity, settings: Settings) -> None:
             if ended.take(Ending()):
                 done.append(ended)
     if done:
-        start_thread(lambda: _publish(done), CLOSER)
+        start_thread(lambda: _publish(done, guard), CLOSER)
 
 
 def tell(ending: Ending) -> None:
     """The job, or a worker's task, has ended."""
     news = [ended for ended in _ended if ended.take(ending)]
     forget()
-    _publish(news)
+    _publish(news, Guard())
 
 
 def forget() -> None:
@@ -98,7 +97,7 @@ def tell_without_watch(ending: Ending, identity: Identity, settings: Settings, l
     """Tells how a script ended in which nothing was watched."""
     ended = EndedWatch(ending.applied_to(Status(identity)), replace(settings, pushgateway=None), log)
     ended.closed.set()
-    _publish([ended])
+    _publish([ended], Guard())
 
 
 def amend_log(log: Path, status: Status, ending: Ending) -> None:
@@ -107,8 +106,7 @@ def amend_log(log: Path, status: Status, ending: Ending) -> None:
         runlog.amend(log, amended)
 
 
-def _publish(watches: Sequence[EndedWatch]) -> None:
-    guard = Guard()
+def _publish(watches: Sequence[EndedWatch], guard: Guard) -> None:
     for ended in watches:
         ended.closed.wait(_CLOSING_SECONDS)
         if ended.log:

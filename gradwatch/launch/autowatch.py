@@ -17,12 +17,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.config import read_settings
-from gradwatch.core import endings, letters, process
+from gradwatch.core import endings, process
 from gradwatch.guard import Guard
 from gradwatch.interrupts import tolerating
 from gradwatch.launch import stopping, workers
 from gradwatch.launch.step_limit import limit_steps
 from gradwatch.records import SEVERITIES, Ending, Status
+from gradwatch.sinks import letters
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch.launch.parents import Parents
 from gradwatch.probes import graph
 from gradwatch.probes.gradients import gradient_of
 from gradwatch.probes.models import named_modules
+from gradwatch.probes.parents import Parents
 from gradwatch.probes.tensors import tensors_in
 
 # So many models are taken on sight, and one more for every few updates. A script with more is making throw-away

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from gradwatch.background import start_thread
 from gradwatch.config import read_settings, read_variable
-from gradwatch.core import endings, last_word, letters, process
+from gradwatch.core import endings, last_word, process
 from gradwatch.core.identity import identify
 from gradwatch.launch import stopping, workers
 from gradwatch.launch.autowatch import AutoWatch, Job
 from gradwatch.records import Ending, Status
+from gradwatch.sinks import letters
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent

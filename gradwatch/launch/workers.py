@@ -9,10 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from gradwatch.core import last_word, letters
-from gradwatch.core.letters import Letter
+from gradwatch.core import last_word
 from gradwatch.interrupts import tolerating
 from gradwatch.records import Ending, verdict_of
+from gradwatch.sinks import letters
+from gradwatch.sinks.letters import Letter
 
 # A worker leaves this file in the mailbox once it has taken the steps that were to be profiled.
 STOPPED = "stopped"

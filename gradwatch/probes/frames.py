@@ -172,14 +172,14 @@ def member_name(value: object) -> str | None:
     """The attribute or the key under which one of the user's variables holds it. It may come from data."""
     for frame in stack():
         for held in variables(frame).values() if origin(frame.f_code.co_filename) == "user" else ():
-            store = held if type(held) is dict else _attributes(held)
+            store = held if type(held) is dict else attributes(held)
             for key, each in list(store.items()) if len(store) <= _MOST_MEMBERS else ():
                 if each is value and type(key) is str and key.isidentifier():
                     return key
     return None
 
 
-def _attributes(held: object) -> dict[str, object]:
+def attributes(held: object) -> dict[str, object]:
     """Only through Python's own descriptor, so that none of the user's code runs."""
     for kind in type.__dict__["__mro__"].__get__(type(held)):
         descriptor = type.__dict__["__dict__"].__get__(kind).get("__dict__")

@@ -284,11 +284,13 @@ def _saved(optimizer: Optimizer) -> None:
         watcher.handle(watcher.saved, optimizer)
 
 
-def _resized(parameter: Tensor, old: Tensor) -> None:
+def _assigned(parameter: Tensor, old: Tensor) -> bool:
     # Inside a backward it is sharding's doing, and may be on a device's thread.
-    for watcher in _watchers if _graph_task() == -1 and not _in_functorch() and not _jit_trace() else ():
-        if watcher.surgery.follows(parameter):
-            watcher.handle(watcher.surgery.resized, parameter, old)
+    if _graph_task() != -1 or _in_functorch() or _jit_trace():
+        return False
+    followers = [watcher for watcher in _watchers if watcher.surgery.follows(parameter)]
+    answers = [watcher.handle(watcher.surgery.assigned, parameter, old) for watcher in followers]
+    return any(answers)
 
 
 @opaque
@@ -302,7 +304,7 @@ def _update_patches() -> None:
             for probe, install in (("forward", _patch_forward), ("backward", _patch_backward), ("step", _patch_step)):
                 if not private.missing(probe):
                     install()
-            _undo.extend((loose_tensors.patch(), data_setter.patch(_resized), saves.patch(_saved)))
+            _undo.extend((loose_tensors.patch(), data_setter.patch(_assigned), saves.patch(_saved)))
         if _postponed:
             return
         if wanted and not _handles:

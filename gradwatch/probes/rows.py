@@ -32,6 +32,10 @@ class Doubt:
     old_keys: Tensor
     new_keys: Tensor
 
+    def has_same_rows(self) -> bool:
+        """False where some rows have only become like others, as under a mask."""
+        return torch.equal(self.old_keys.sort().values, self.new_keys.sort().values)
+
     def admits(self, sources: Tensor) -> bool:
         kept = sources >= 0
         if len(sources) != len(self.new_keys) or int(kept.sum()) != min(len(sources), len(self.old_keys)):

@@ -70,6 +70,18 @@ def state_of(optimizer: Optimizer, tensor: Tensor) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+def state_tensors(optimizer: Optimizer, tensor: Tensor) -> list[Tensor]:
+    """Returns the tensors in a parameter's state, however nested, without single numbers such as the count of steps."""
+    pending, found = [optimizer.state.get(tensor)], []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, (dict, list, tuple)):
+            pending += value.values() if isinstance(value, dict) else value
+        elif is_tensor(value) and value.dim():
+            found.append(value)
+    return found
+
+
 def state_misfits(
     optimizer: Optimizer, parameters: Mapping[str, Tensor], former_shapes: Mapping[str, Sequence[Shape]]
 ) -> Iterator[Misfit]:
@@ -101,7 +113,8 @@ def state_elsewhere(optimizer: Optimizer, tensor: Tensor) -> dict[Any, Tensor]:
 
 def belongs_on_device(optimizer: Optimizer, state: Tensor) -> bool:
     """Single numbers, such as the count of steps, stay on the host unless the update is fused or capturable."""
-    return bool(state.dim() or not state.is_cpu or any(map(optimizer.defaults.get, ("fused", "capturable"))))
+    defaults = getattr(optimizer, "defaults", {})  # a wrapper may have none
+    return bool(state.dim() or not state.is_cpu or any(map(defaults.get, ("fused", "capturable"))))
 
 
 def _flat_misfit(

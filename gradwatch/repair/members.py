@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,10 @@ class Members:
     groups: list[list[Tensor]]
     # Each tensor that it held or had state for, with the parameters that it is to hold in its place.
     successions: list[tuple[Tensor, list[Tensor]]] = field(default_factory=list)
+
+    def group_by_id(self) -> dict[int, dict[str, Any]]:
+        pairs = zip(self.optimizer.param_groups, self.groups, strict=True)
+        return {id(tensor): group for group, tensors in pairs for tensor in tensors}
 
 
 class Planner:

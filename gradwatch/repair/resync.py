@@ -15,19 +15,22 @@ from torch.optim import Optimizer
 
 from gradwatch.messages import say
 from gradwatch.probes import shapes
-from gradwatch.probes.tensors import is_distributed, read_data, write_data
+from gradwatch.probes.tensors import is_distributed, read_data, tensors_in, write_data
 from gradwatch.records import Repair, Shape
-from gradwatch.repair import copies, kept, schedulers, state
+from gradwatch.repair import copies, fresh_state, kept, schedulers, state
 from gradwatch.repair.members import Members, Planner, Said
 from gradwatch.repair.state import Heir
+from gradwatch.repair.subject import Subject
 from gradwatch.repair.survivors import Survivors
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import TrackedOptimizer
-from gradwatch.tracking.run import Run
+from gradwatch.tracking.surgery import Surgery
 from gradwatch.wording import agree, names
 
 
-def resync(runs: Sequence[tuple[Run, int]], given: Mapping[str, Mapping[int, Any]] | None, shadows: object) -> Repair:
+def resync(
+    runs: Sequence[tuple[Subject, int]], given: Mapping[str, Mapping[int, Any]] | None, shadows: object
+) -> Repair:
     """Each run comes with its step. `given` is `kept`, and `shadows` are the `copies`."""
     said: Said = defaultdict(list)
     with _plain_torch():
@@ -75,7 +78,7 @@ def _refuse_what_cannot_be_mended(models: Models) -> None:
 class _Plan:
     """For one watch. It holds indices, and no new tensor."""
 
-    def __init__(self, run: Run, step: int, survivors: Survivors, said: Said) -> None:
+    def __init__(self, run: Subject, step: int, survivors: Survivors, said: Said) -> None:
         self.run, self.survivors, self._said = run, survivors, said
         self._parameters = parameters = run.models.parameters()
         self._planner = planner = Planner(run.models, parameters, said)
@@ -83,12 +86,25 @@ class _Plan:
         self._members = [planner.plan(*pair) for pair in run.optimizers.live() if pair[0].owned and _is_ours(pair[0])]
         planner.place_newcomers(self._members)
         planner.keep_order(self._members)
+        surgery = Surgery(run.models, run.optimizers)
         for old, heirs in (pair for members in self._members for pair in members.successions):
+            surgery.notice_unheard_reorder(step, old, old)
             for new in heirs:
                 if new is not old:
+                    surgery.notice_unheard_reorder(step, new, new)
                     survivors.compare(old, new)
         survivors.settle_doubts(list(parameters.values()))
-        self._states = [entry for members in self._members for entry in self._plan_states(members)]
+        wrappers = _wrappers_with_state(run)
+        self._states = [
+            entry
+            for members in self._members
+            for optimizer in (members.optimizer, *wrappers.get(id(members.optimizer.param_groups[0]), ()))
+            for entry in self._plan_states(optimizer, members)
+        ]
+        self._stateless = [entry for members in self._members for entry in self._plan_stateless(members)]
+        reset = [(optimizer, heir) for optimizer, _, heirs in self._states for heir in heirs if heir.rows is None]
+        for optimizer, heir in {id(pair[0]): pair for pair in (*reset, *self._stateless)}.values():
+            fresh_state.check(optimizer, heir.group, heir.name)
 
     def apply(self) -> None:
         said, models, self._states = self._said, self.run.models, self._states[::-1]
@@ -107,27 +123,43 @@ class _Plan:
             self._planner.apply(self._members.pop())
         while self._states:
             optimizer, old, heirs = self._states.pop()
-            held = dict(optimizer.state.pop(old, {}))
+            held = optimizer.state.pop(old, {})
+            held = dict(held) if isinstance(held, dict) else {}
             for heir in heirs:
                 carried = state.hand_over(optimizer, held if heir is heirs[-1] else dict(held), heir)
                 said["state_carried" if carried else "state_reset"].append(heir.name)
+                if not carried:
+                    self._stateless.append((optimizer, heir))
+        for optimizer, heir in self._stateless:
+            fresh_state.give(optimizer, heir.group, heir.tensor)
         self._move_states()
         said["schedulers_moved"] += [move.apply() for move in self._schedulers]
         self.survivors.finish()
         models.lineage.newcomers.intersection_update(id(self._parameters.get(name)) for name in said["left_out"])
         self.run.optimizers.note_model_change()
 
-    def _plan_states(self, members: Members) -> Iterator[tuple[Optimizer, Tensor, list[Heir]]]:
-        optimizer, known, survivors = members.optimizer, self._planner.names, self.survivors
-        pairs = zip(optimizer.param_groups, members.groups, strict=True)
-        groups = {id(tensor): group for group, tensors in pairs for tensor in tensors}
+    def _plan_states(self, optimizer: Optimizer, members: Members) -> Iterator[tuple[Optimizer, Tensor, list[Heir]]]:
+        """`optimizer` is that of the members, or a wrapper around it."""
+        known, survivors, groups = self._planner.names, self.survivors, members.group_by_id()
         for old, heirs in () if isinstance(optimizer, torch.optim.LBFGS) else members.successions:
             stays = bool(heirs) and heirs[0] is old
-            if not shapes.state_of(optimizer, old):
+            if not _has_state(optimizer, old):
                 yield from () if stays else [(optimizer, old, [])]
             elif not stays or (id(old) in known and not survivors.are_in_order(optimizer, known[id(old)], old)):
-                found = ((new, survivors.for_state(optimizer, known[id(new)], old, new)) for new in heirs)
-                yield optimizer, old, [Heir(known[id(new)], new, groups[id(new)], rows) for new, rows in found]
+                named = ((known[id(new)], new, groups[id(new)]) for new in heirs)
+                found = [
+                    Heir(name, new, group, survivors.for_state(optimizer, group, name, old, new))
+                    for name, new, group in named
+                ]
+                yield optimizer, old, found
+
+    def _plan_stateless(self, members: Members) -> Iterator[tuple[Optimizer, Heir]]:
+        """Finds the parameters that join an optimizer and inherit no state."""
+        optimizer, groups = members.optimizer, members.group_by_id()
+        inherit = {id(new) for old, heirs in members.successions for new in heirs if _has_state(optimizer, old)}
+        settled = inherit.union(map(id, tensors_in(optimizer)))
+        for tensor in (each for group in members.groups for each in group if id(each) not in settled):
+            yield optimizer, Heir(self._planner.names[id(tensor)], tensor, groups[id(tensor)], None)
 
     def _move_states(self) -> None:
         for tracked, optimizer in self.run.optimizers.live():
@@ -137,6 +169,23 @@ class _Plan:
                 for key in list(shapes.state_elsewhere(optimizer, tensor)):
                     optimizer.state[tensor][key] = optimizer.state[tensor][key].to(tensor.device)
                     self._said["state_moved"].append(name)
+
+
+def _has_state(optimizer: Optimizer, tensor: Tensor) -> bool:
+    held = optimizer.state.get(tensor)
+    return bool(held) if isinstance(held, dict) else held is not None
+
+
+def _wrappers_with_state(run: Subject) -> dict[int, list[Optimizer]]:
+    """Finds those such as Lookahead, with their own state and an optimizer's groups, by the first group's id."""
+    states = {id(optimizer.state) for _, optimizer in run.optimizers.live()}
+    wrappers = defaultdict[int, list[Optimizer]](list)
+    with run.search.search() as search:
+        for each in search.optimizers:
+            own, groups = vars(each).get("state"), vars(each).get("param_groups")
+            if isinstance(own, dict) and id(own) not in states and isinstance(groups, list) and groups:
+                wrappers[id(groups[0])].append(each)
+    return wrappers
 
 
 def _is_ours(tracked: TrackedOptimizer) -> bool:
@@ -168,7 +217,7 @@ def _warn(done: Repair) -> None:
     if done.state_reset:
         say(
             f"gradwatch: resync() reset the optimizer state of {names(done.state_reset)}, since it could not tell "
-            "which rows survived, or could not cut it; kept={name: {dim: indices}} tells it"
+            "which rows survived (kept={name: {dim: indices}} tells it), or that state cannot be cut or grown to fit"
         )
     if done.left_out:
         say(

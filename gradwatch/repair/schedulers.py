@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from gradwatch.repair.subject import Subject
 from gradwatch.tracking import schedules
-from gradwatch.tracking.run import Run
 
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
 
@@ -26,7 +26,7 @@ class Move:
         return self.path
 
 
-def left_behind(run: Run, step: int) -> list[Move]:
+def left_behind(run: Subject, step: int) -> list[Move]:
     """Only where nothing else holds the old optimizer, and a like one with no scheduler has taken all of its groups."""
     models, optimizers = run.models, run.optimizers
     moves: list[Move] = []

@@ -1,5 +1,6 @@
-"""Cuts one parameter's optimizer state to its new rows."""
+"""Cuts one parameter's optimizer state to its new rows, where it understands that state."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,30 @@ from torch.optim import Optimizer
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import rows, shapes
 from gradwatch.probes.rows import Rows
+from gradwatch.probes.tensors import read_data
 from gradwatch.records import Shape
 
 State = dict[Any, Any]
+
+# These have one value for each of the parameter's. In torch's optimizers they start from zero.
+_FROM_ZERO = frozenset(
+    {
+        "exp_avg",
+        "exp_avg_sq",
+        "max_exp_avg_sq",
+        "exp_inf",
+        "momentum_buffer",
+        "square_avg",
+        "grad_avg",
+        "acc_delta",
+        "prev",
+    }
+)
+_BY_ELEMENT = _FROM_ZERO | {"sum", "step_size", "ax"}
+# New rows may step this many times as far as they would under a new optimizer.
+_MOST_OVERSHOOT = 1.5
+# Adam's overshoot is highest within about so many steps.
+_STEPS_OF_OVERSHOOT = 200
 
 
 @dataclass(frozen=True)
@@ -24,20 +46,35 @@ class Heir:
     rows: Rows | None
 
 
-def fits(optimizer: Optimizer, state: State, shape: Shape) -> bool:
+def fits(optimizer: Optimizer, state: object, shape: Shape) -> bool:
     """Whether every entry is a plain number, or a tensor laid out like a parameter of this shape."""
-    return all(
-        (value.numel() == 1 and (key == "step" or not value.dim()))
-        or value.shape == shapes.expected_state_shape(optimizer, key, shape)
+    return isinstance(state, dict) and all(
+        _is_number(key, value) or value.shape == shapes.expected_state_shape(optimizer, key, shape)
         if isinstance(value, Tensor)
         else value is None or isinstance(value, (int, float, str))
         for key, value in state.items()
     )
 
 
+def can_follow(optimizer: Optimizer, state: State, group: dict[str, Any], old_shape: Shape, found: Rows) -> bool:
+    """Whether state that fits the old shape is right for these rows once it has been cut like them."""
+    tensors = {key for key, value in state.items() if isinstance(value, Tensor) and not _is_number(key, value)}
+    is_torchs = any(kind.__module__.startswith("torch.optim.") for kind in type(optimizer).__mro__[:-2])
+    if found and not is_torchs:
+        # A preconditioner is square, and so has the shape of a square weight. A whole number may be a size.
+        is_square = len(old_shape) == 2 and old_shape[0] == old_shape[1]
+        numbers = {value for key, value in state.items() if type(value) is int and key != "step"}
+        if (is_square and tensors - _BY_ELEMENT) or numbers & {*old_shape, math.prod(old_shape)}:
+            return False
+    if not tensors or all(bool((sources >= 0).all()) for sources in found.values()):
+        return True
+    # What new rows start from is known only of torch's own state. Adafactor's variance decays by the count of steps.
+    is_known = is_torchs and tensors <= _BY_ELEMENT
+    return is_known and ("exp_avg_sq" not in tensors or _overshoot(state, group) <= _MOST_OVERSHOOT)
+
+
 def hand_over(optimizer: Optimizer, state: State, heir: Heir) -> bool:
-    """It empties `state` as it goes, to free the memory. False if the heir starts afresh."""
-    step = state.get("step")
+    """It empties `state` as it goes, to free the memory. Returns False if the heir is left with none."""
     if heir.rows is not None:
         try:
             optimizer.state[heir.tensor] = {key: _cut(optimizer, key, state.pop(key), heir) for key in list(state)}
@@ -45,25 +82,49 @@ def hand_over(optimizer: Optimizer, state: State, heir: Heir) -> bool:
         except (RuntimeError, MemoryError, TypeError) as error:  # a full device, or a kind of tensor with no indexing
             pass_on(error)
     state.clear()
-    if isinstance(optimizer, torch.optim.Adagrad):  # it makes its state when built, not at the first step
-        start = torch.full_like(heir.tensor, heir.group["initial_accumulator_value"])
-        optimizer.state[heir.tensor] = {"step": torch.zeros_like(torch.as_tensor(step)), "sum": start}
     return False
+
+
+def _overshoot(state: State, group: dict[str, Any]) -> float:
+    """Returns how many times too far Adam moves rows whose moments start from zero under this count of steps.
+
+    The count is the whole parameter's, so Adam no longer corrects their bias, and they can move six times as far.
+    """
+    # NAdam's momentum has a schedule of its own, which makes it worse.
+    if "betas" not in group or "step" not in state or "mu_product" in state:
+        return math.inf
+    taken, (first, second) = float(state["step"]), map(float, group["betas"][:2])
+
+    def filled(beta: float, steps: int) -> float:
+        return float((1 - beta**steps) / (1 - beta ** (taken + steps)))
+
+    return max(filled(first, steps) / math.sqrt(filled(second, steps)) for steps in range(1, _STEPS_OF_OVERSHOOT))
+
+
+def _is_number(key: object, value: Tensor) -> bool:
+    return value.numel() == 1 and (key == "step" or not value.dim())
 
 
 def _cut(optimizer: Optimizer, key: str, value: object, heir: Heir) -> object:
     new = heir.tensor
     if not isinstance(value, Tensor):
         return value
-    if not value.dim() or key == "step":
+    if _is_number(key, value):
         return value.to(new.device if shapes.belongs_on_device(optimizer, value) else "cpu", copy=True)
     shape = shapes.expected_state_shape(optimizer, key, tuple(new.shape))
     # A factored moment has averaged one dimension away.
     averaged = {"row_var": len(shape) - 1, "col_var": len(shape) - 2}.get(key) if shape != new.shape else None
     own_rows = {dim: sources for dim, sources in (heir.rows or {}).items() if dim != averaged}
-    start = heir.group["lr"] if key == "step_size" else heir.group.get("initial_accumulator_value", 0)
-    moved = rows.gather(value, own_rows, lambda: value.new_full(shape, float(start))).to(new.device)
+    moved = rows.gather(value, own_rows, lambda: _start(key, value, heir)).to(new.device)
     # Fused optimizers need the parameter's own strides.
     if shape == new.shape and moved.stride() != new.stride():
         return torch.empty_like(new, dtype=moved.dtype).copy_(moved)
     return moved
+
+
+def _start(key: str, like: Tensor, heir: Heir) -> Tensor:
+    """Returns what this entry is for rows that have taken no step."""
+    if key == "ax":  # ASGD's average of the weights
+        return read_data(heir.tensor).to(like, copy=True)
+    value = {"step_size": heir.group.get("lr"), "sum": heir.group.get("initial_accumulator_value")}.get(key)
+    return like.new_full(heir.tensor.shape, float(value or 0))

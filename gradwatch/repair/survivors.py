@@ -1,16 +1,16 @@
 """Works out which rows a parameter's optimizer state must be cut to, from `kept`, the cuts heard, and the values."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwatch.probes import rows, shapes
 from gradwatch.probes.rows import Rows
-from gradwatch.probes.tensors import is_tensor, witness
 from gradwatch.records import Shape
 from gradwatch.repair import kept, state
-from gradwatch.tracking.cuts import Cut, combined, since
+from gradwatch.tracking.cuts import Cut, combined, fingerprint, since
 from gradwatch.tracking.models import Models
 
 _NEIGHBOURS = 6
@@ -32,7 +32,7 @@ class Survivors:
             return
         whole = Cut(self._step, id(old), tuple(old.shape), tuple(new.shape), rows.match(old, new))
         if whole.rows is not None or not handed:
-            self._cuts.put(new, [*cuts[: handed[-1] if handed else 0], whole])
+            self._cuts.put(new, [*(cuts[: handed[-1]] if handed else self._cuts.of(old)), whole])
 
     def settle_doubts(self, parameters: Sequence[Tensor]) -> None:
         for index, tensor in enumerate(parameters):
@@ -43,34 +43,40 @@ class Survivors:
         if any(shapes.state_misfits(optimizer, {name: tensor}, {name: self._former_shapes(name, tensor)})):
             return False
         cuts, given = self._cuts.of(tensor), self._given.get(id(tensor))
+        if self._unseen_by_state(optimizer, tensor, cuts) or self._may_be_left_behind(optimizer, name, tensor):
+            return False
         if given is None:
-            return not self._unseen_by_state(optimizer, tensor)
+            return not self._is_in_doubt(name, tensor)
         # It may describe a cut that the state has had already, by hand or by an earlier call.
         is_too_old = any(len(each) and int(each.max()) >= tensor.shape[dim] for dim, each in given.items())
-        last = cuts[-1].rows if cuts and cuts[-1].old_shape != cuts[-1].new_shape else None
-        is_last_cut = (
-            isinstance(last, dict) and kept.describes(given, last) and not self._unseen_by_state(optimizer, tensor)
-        )
+        last = cuts[-1] if cuts and (cuts[-1].old_shape != cuts[-1].new_shape or cuts[-1].step == self._step) else None
+        is_last_cut = last is not None and isinstance(last.rows, dict) and kept.describes(given, last.rows)
         return is_last_cut or (is_too_old and bool(self._former_shapes(name, tensor)))
 
-    def for_state(self, optimizer: Optimizer, name: str, old: Tensor, new: Tensor) -> Rows | None:
-        held, cuts = shapes.state_of(optimizer, old), self._cuts.of(new)
+    def for_state(
+        self, optimizer: Optimizer, group: dict[str, Any], name: str, old: Tensor, new: Tensor
+    ) -> Rows | None:
+        """Returns the rows that lead from the state of `old` to `new`, or None if that state must be reset."""
+        held = optimizer.state.get(old)
         candidates = [tuple(old.shape), *self._former_shapes(name, new)[::-1]]
+        if id(new) in self._given:
+            # The cut may have been made before anything was watched.
+            candidates += (
+                tuple(each.shape) for each in shapes.state_tensors(optimizer, old) if each.dim() == new.dim()
+            )
         shape = next((each for each in candidates if state.fits(optimizer, held, each)), None)
-        if shape is None:
+        if held is None or shape is None:
             return None
         if id(new) in self._given:
-            return self.as_given(name, new, shape)
-        if new is old:
-            return combined(self._unseen_by_state(optimizer, old) or since(cuts, shape))
-        # The state is that of `old`, so it knows nothing of what was done after `old` was replaced.
-        own = [index for index, cut in enumerate(cuts) if cut.source == id(old) and cut.old_shape == shape]
-        return combined(cuts[own[-1] :]) if own else None
+            found: Rows | None = self.as_given(name, new, shape)
+        else:
+            found = None if self._is_in_doubt(name, new) else self._as_heard(optimizer, old, new, shape)
+        return found if found is not None and state.can_follow(optimizer, held, group, shape, found) else None
 
     def as_given(self, name: str, tensor: Tensor, old_shape: Shape) -> Rows:
         found = kept.checked(name, self._given[id(tensor)], old_shape, tuple(tensor.shape))
         cuts = self._cuts.of(tensor)
-        replaced = len(since(cuts, old_shape)) if old_shape != tensor.shape else 0
+        replaced = len([cut for cut in since(cuts, old_shape) if old_shape != tensor.shape or cut.step == self._step])
         cut = Cut(self._step, id(tensor), old_shape, tuple(tensor.shape), found)
         self._learnt[id(tensor)] = tensor, [*cuts[: len(cuts) - replaced], cut]
         return found
@@ -82,19 +88,54 @@ class Survivors:
         if shape == tensor.shape:
             return combined(cuts) if cuts and cuts[0].step >= self._step - 1 else None
         # A parameter that was only put in anew is taken to have kept its order.
-        return combined([cut for cut in cuts if cut.rows is not None or cut.old_shape != cut.new_shape])
+        return combined([cut for cut in cuts if cut.rows is not None or cut.old_shape != cut.new_shape or cut.reorders])
 
     def finish(self) -> None:
         for tensor, cuts in self._learnt.values():
             self._cuts.put(tensor, cuts)
-        self._cuts.expect_more()
+        self._cuts.note_repair()
 
     def _former_shapes(self, name: str, tensor: Tensor) -> list[Shape]:
         return [*self._models.former_shapes.get(name, ()), *(cut.old_shape for cut in self._cuts.of(tensor))]
 
-    def _unseen_by_state(self, optimizer: Optimizer, tensor: Tensor) -> list[Cut]:
-        """The cuts since the last update, if the state is still the very one from before them."""
-        now = [witness(each) for each in shapes.state_of(optimizer, tensor).values() if is_tensor(each)]
-        cuts = [cut for cut in self._cuts.of(tensor) if cut.step == self._step and cut.source == id(tensor)]
-        start = next((index for index, cut in enumerate(cuts) if any(each and each in now for each in cut.state)), None)
-        return [] if start is None else cuts[start:]
+    def _as_heard(self, optimizer: Optimizer, old: Tensor, new: Tensor, shape: Shape) -> Rows | None:
+        cuts = self._cuts.of(new)
+        if unseen := self._unseen_by_state(optimizer, old, cuts):
+            return combined(unseen) if unseen[0].old_shape == shape else None
+        if new is old:
+            path = since(cuts, shape)
+        else:
+            # The state is that of `old`, so it knows nothing of what was done after `old` was replaced.
+            own = [index for index, cut in enumerate(cuts) if cut.source == id(old) and cut.old_shape == shape]
+            path = cuts[own[-1] :] if own else []
+        # The state has changed since, so its shape alone must tell which cuts it has had, and a reorder keeps that.
+        return None if any(cut.reorders and cut.source == id(old) for cut in path) else combined(path)
+
+    def _unseen_by_state(self, optimizer: Optimizer, old: Tensor, cuts: Sequence[Cut]) -> list[Cut]:
+        """Returns the cuts from the first at which the state of `old` was as it is now."""
+        pending = [(index, cut.states) for index, cut in enumerate(cuts) if cut.source == id(old) and cut.states]
+        now = fingerprint(shapes.state_tensors(optimizer, old)) if pending else None
+        start = next((index for index, states in pending if states.get(id(optimizer)) == now), None)
+        return [] if start is None else list(cuts[start:])
+
+    def _may_be_left_behind(self, optimizer: Optimizer, name: str, tensor: Tensor) -> bool:
+        """Whether the parameter has changed with no note of this state, whose shapes do not show if it has followed."""
+        cuts = [cut for cut in self._cuts.of(tensor) if cut.step == self._step and cut.states is not None]
+        if any(id(optimizer) in (cut.states or ()) for cut in cuts):
+            return False
+        if any(cut.reorders for cut in cuts):
+            return True
+        edit = self._models.edits.get(name)
+        is_resized = edit is not None and edit.in_place and edit.step == self._step > self._models.repaired_at
+        return (is_resized or bool(cuts)) and not state.fits(optimizer, optimizer.state[tensor], tuple(tensor.shape))
+
+    def _is_in_doubt(self, name: str, tensor: Tensor) -> bool:
+        """A vector has too few values to show that it was reordered in place, so its layer's weight speaks for it."""
+        layer = self._models.lineage.now.module(name.rpartition(".")[0])
+        if tensor.dim() != 1 or layer is None:
+            return False
+        own = self._cuts.of(tensor)
+        if any(cut.reorders and cut.step == self._step for cut in own):
+            return False
+        theirs = (cut for each in layer._parameters.values() if each is not None for cut in self._cuts.of(each))
+        return any(cut.is_unheard and cut.step == self._step and cut.states is not None for cut in theirs)

@@ -1,19 +1,19 @@
-"""The rows that each parameter has kept through its latest changes of shape. It holds indices, and no old values."""
+"""The rows that each parameter has kept through its latest changes of shape or order. It holds indices."""
 
-import weakref
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from gradwatch.probes import rows
+from gradwatch.probes import data_setter, rows
 from gradwatch.probes.frames import Position
 from gradwatch.probes.rows import Doubt, Rows
 from gradwatch.probes.tensors import witness
 from gradwatch.probes.values import checksum
 from gradwatch.records import Shape
+from gradwatch.tracking.row_order import RowOrder
 
 _MOST_CUTS = 16
 # A parameter that is resized in most steps, as in a slimmable network, is not being pruned.
@@ -32,12 +32,17 @@ class Cut:
     position: Position | None = None
     # A checksum of the old values, to know them if they are put back.
     old_values: object = None
-    # The memory of the optimizer state that then fitted the old shape.
-    state: tuple[weakref.ref[object] | None, ...] = ()
+    # By the optimizer's id, a fingerprint of the state that the source had then. None once resync() has dealt with it.
+    states: Mapping[int, object] | None = field(default_factory=dict)
+    # The same tensor has its values in another order, or has unrelated ones.
+    reorders: bool = False
+    # That was done in place, and showed only in its values.
+    is_unheard: bool = False
 
 
 class Cuts:
     def __init__(self) -> None:
+        self.order = RowOrder()
         self._by_id: dict[int, list[Cut]] = {}
         self._memory: dict[int, object] = {}
         self._steps: dict[int, list[int]] = {}
@@ -55,8 +60,7 @@ class Cuts:
         source = cut.source
         if source != id(new) and id(new) in self._memory and self._memory[id(new)] == witness(new):
             return  # a tied weight is being given its second name
-        earlier = self._by_id.get(source, [])
-        earlier = earlier if earlier and earlier[-1].new_shape == cut.old_shape else []
+        earlier = self._before(cut)
         steps = self._steps[id(new)] = sorted({*self._steps.get(source, ()), cut.step})[-_BUSY_STEPS:]
         cuts = [*earlier, cut]
         if cut.old_shape != cut.new_shape and (len(steps) < _BUSY_STEPS or cut.step - steps[0] > 2 * _BUSY_STEPS):
@@ -66,12 +70,20 @@ class Cuts:
             else:
                 cuts[-1] = replace(cut, rows=rows.match(old, new), old_values=checksum(old))
         self.put(new, cuts)
+        self.order.restart(new, cut.step - 1)
+
+    def append(self, tensor: Tensor, cut: Cut) -> None:
+        """Adds a cut whose rows need no matching."""
+        self.put(tensor, [*self._before(cut), cut])
+        self.order.restart(tensor, cut.step - 1)
 
     def put(self, tensor: Tensor, cuts: list[Cut]) -> None:
         if len(cuts) > _MOST_CUTS:
             first, second, *cuts = cuts
             if first.step == second.step and (both := combined([first, second])) is not None:
                 second = replace(first, new_shape=second.new_shape, rows=both)
+            elif first.step == second.step:
+                second = replace(first, new_shape=second.new_shape, rows=None)
             cuts.insert(0, second)
         self._by_id[id(tensor)], self._memory[id(tensor)] = cuts, witness(tensor)
 
@@ -79,15 +91,19 @@ class Cuts:
         self._by_id = {key: cuts for key, cuts in self._by_id.items() if key in ids}
         self._memory = {key: self._memory[key] for key in self._by_id}
         self._steps = {key: steps for key, steps in self._steps.items() if key in ids}
+        self.order.keep(ids)
 
     def forget(self, key: int) -> None:
         """Its tensor is about to die, and the id may come back."""
         for store in (self._by_id, self._memory, self._steps):
             store.pop(key, None)
+        self.order.forget(key)
 
-    def expect_more(self) -> None:
-        """After a repair, frequent changes are pruning after all."""
+    def note_repair(self) -> None:
+        self._by_id = {key: [replace(cut, states=None) for cut in cuts] for key, cuts in self._by_id.items()}
+        # Frequent changes are pruning after all.
         self._steps = {}
+        data_setter.trust_no_line()
 
     def settle_doubts(self, tensor: Tensor, neighbours: Sequence[Tensor]) -> None:
         cuts = self.of(tensor)
@@ -100,6 +116,15 @@ class Cuts:
                     answers.append(appended.masked_fill(appended >= len(doubt.old_keys), -1))
                 if (sources := next(filter(doubt.admits, answers), None)) is not None:
                     cuts[index] = replace(cut, rows={doubt.dim: sources})
+
+    def _before(self, cut: Cut) -> list[Cut]:
+        earlier = self._by_id.get(cut.source, [])
+        return earlier if earlier and earlier[-1].new_shape == cut.old_shape else []
+
+
+def fingerprint(state: Sequence[Tensor]) -> object:
+    """Differs once an optimizer or the script has changed these tensors, in place or not."""
+    return [(each.shape, checksum(each) or witness(each)) for each in state]
 
 
 def combined(cuts: Sequence[Cut]) -> Rows | None:

@@ -165,7 +165,6 @@ class Models:
                 self.former_shapes[name] = [*self.former_shapes.get(name, [])[-_FORMER_SHAPES_KEPT:], old]
             changes.append(replace(change, location=printable(str(site))) if site else change)
         self._assignments = {}
-        self.cuts.keep(self.parameter_ids)
         return changes
 
     @property

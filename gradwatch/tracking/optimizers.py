@@ -97,6 +97,9 @@ class Optimizers:
         lineage.predecessors = {}
         for tracked, optimizer in self.live():
             self.refresh(tracked, optimizer)
+        # What was done to a parameter before its layer was replaced still matters to its state.
+        dropped = (key for tracked, _ in self.live() for key in tracked.dropped)
+        self._models.cuts.keep(self._models.parameter_ids.union(dropped))
 
     def refresh(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
         held, models = list(map(id, tensors_in(optimizer))), self._models

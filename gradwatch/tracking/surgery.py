@@ -1,14 +1,15 @@
-"""Hears of each parameter that is resized or replaced, as it happens."""
+"""Hears of each parameter that is resized, reordered or replaced, as it happens."""
 
-from collections.abc import Iterator
-
+import torch
 from torch import Tensor, nn
 
-from gradwatch.probes import frames, shapes
-from gradwatch.probes.tensors import is_distributed, is_tensor, witness
-from gradwatch.tracking.cuts import Cut
+from gradwatch.probes import frames, rows, shapes
+from gradwatch.probes.tensors import is_distributed, is_tensor
+from gradwatch.probes.values import may_read
+from gradwatch.tracking.cuts import Cut, fingerprint
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import Optimizers
+from gradwatch.tracking.row_order import are_unrelated
 from gradwatch.tracking.step import Step
 
 
@@ -21,8 +22,25 @@ class Surgery:
         models = self._models
         return not models.sharded and (id(parameter) in models.parameter_ids or models.cuts.knows(id(parameter)))
 
-    def resized(self, step: Step, parameter: Tensor, old: Tensor) -> None:
-        self._note(step, parameter, old, parameter)
+    def assigned(self, step: Step, parameter: Tensor, old: Tensor) -> bool:
+        """After `parameter.data = ...`. Returns whether any row has moved."""
+        if old.shape != parameter.shape:
+            self._note(step.number, parameter, old, parameter)
+            return True
+        new = parameter.detach()
+        if not old.is_floating_point() or not old.numel() or not may_read(old) or torch.equal(old, new):
+            return False
+        # A reorder keeps the largest value, and that is much quicker to compare than the rows.
+        found = rows.match(old, new) if old.max() == new.max() else None
+        if isinstance(found, rows.Doubt) and not found.has_same_rows():
+            found = None
+        if found is None and not are_unrelated(old, new):
+            return False
+        self.notice_unheard_reorder(step.number, parameter, old)
+        if any(self._models.cuts.order.is_state_replaced(id(parameter), state) for _, state in self._states(parameter)):
+            found = None
+        self.note_reorder(step.number, parameter, old, found)
+        return found is not None
 
     def registered(self, step: Step, module: nn.Module, key: str, new: object) -> None:
         """Just before the assignment."""
@@ -31,18 +49,42 @@ class Surgery:
         if old is None or not is_tensor(new) or new is old or id(new) in models.parameter_ids or models.sharded:
             return
         if not any(each.is_nested or is_distributed(each) or nn.parameter.is_lazy(each) for each in (old, new)):
-            self._note(step, old, old, new)
+            self._note(step.number, old, old, new)
             if id(old) not in models.parameter_ids:
                 models.cuts.forget(id(old))
 
-    def _note(self, step: Step, source: Tensor, old: Tensor, new: Tensor) -> None:
-        state = tuple(witness(each) for each in self._state_of(source) if each.shape == old.shape)
+    def notice_unheard_reorder(self, step: int, parameter: Tensor, values: Tensor) -> None:
+        """`values` are the parameter's, from before any assignment that is being heard."""
+        if self._models.cuts.order.is_lost(id(parameter), values, step - 1):
+            self.note_reorder(step, parameter, values, None, is_unheard=True)
+
+    def note_reorder(
+        self, step: int, parameter: Tensor, old: Tensor, found: rows.Rows | rows.Doubt | None, is_unheard: bool = False
+    ) -> None:
+        shape, position = tuple(old.shape), frames.user_position()
         cut = Cut(
-            step.number, id(source), tuple(old.shape), tuple(new.shape), None, frames.user_position(), state=state
+            step,
+            id(parameter),
+            shape,
+            shape,
+            found,
+            position,
+            states=self._fingerprints(parameter),
+            reorders=True,
+            is_unheard=is_unheard,
         )
+        self._models.cuts.append(parameter, cut)
+
+    def _note(self, step: int, source: Tensor, old: Tensor, new: Tensor) -> None:
+        self.notice_unheard_reorder(step, source, old)
+        position, states = frames.user_position(), self._fingerprints(source)
+        cut = Cut(step, id(source), tuple(old.shape), tuple(new.shape), None, position, states=states)
         self._models.cuts.note(old, new, cut)
 
-    def _state_of(self, parameter: Tensor) -> Iterator[Tensor]:
-        for tracked in self._optimizers.holding([id(parameter)]):
-            if (optimizer := tracked.reference()) is not None:
-                yield from filter(is_tensor, shapes.state_of(optimizer, parameter).values())
+    def _fingerprints(self, parameter: Tensor) -> dict[int, object]:
+        return {key: fingerprint(state) for key, state in self._states(parameter) if state}
+
+    def _states(self, parameter: Tensor) -> list[tuple[int, list[Tensor]]]:
+        """Returns the id of each optimizer that holds the parameter, with the tensors of its state."""
+        optimizers = (tracked.reference() for tracked in self._optimizers.holding([id(parameter)]))
+        return [(id(each), shapes.state_tensors(each, parameter)) for each in optimizers if each is not None]

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -11,22 +12,34 @@ import gradwatch
 from gradwatch.cli import main
 from gradwatch.probes import graph
 from tests.kit import loss_of, mlp
-from tests.launch.launch import python, write
+from tests.launch.launch import run_forked, write
 from tests.report.samples import VERSION_1, Run, save
-from tests.support import needs_saved_tensors
+from tests.support import needs_saved_tensors, wait_for
 
-FORKS = Path(__file__).parent.parent / "launch" / "forks.py"
 SCRIPT = """
-    import os, sys, threading, torch
+    import atexit, os, signal, subprocess, sys, threading, torch
     from torch import nn
 
     def block(width):
         return nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, 32))
 
+    def save(*_):
+        open(f"{folder}/saved", "w").close()
+
     def train(*_):
+        try:
+            take_steps()
+        finally:
+            save()
+
+    def take_steps():
+        open(f"{folder}/{os.getpid()}.pid", "w").close()
+        if way == "loader":
+            note = lambda _: open(f"{folder}/{os.getpid()}.pid", "w").close()
+            next(batches := iter(torch.utils.data.DataLoader(range(99), num_workers=1, worker_init_fn=note)))
         model = nn.Sequential(*(block(128 if (index, way) == (2, "wide") else 64) for index in range(4)))
         opt = torch.optim.Adam(model.parameters())
-        for step in range({"short": 2, "idle": 0}.get(way, 10**9)):
+        for step in range({"short": 2, "idle": 0, "whole": 8}.get(way, 10**9)):
             try:
                 print("step", step)
                 opt.zero_grad()
@@ -37,16 +50,30 @@ SCRIPT = """
                 if way != "stubborn":
                     raise
 
-    way = sys.argv[1]
+    way, folder = sys.argv[1], os.getcwd()
+    atexit.register(save)
+    signal.signal(signal.SIGTERM, save)
+    if way == "program":
+        open(f"{subprocess.Popen(['sleep', '600']).pid}.pid", "w").close()
     os.chdir("/")
     if way == "producer":
         threading.Thread(target=threading.Event().wait).start()
     try:
-        torch.multiprocessing.start_processes(train, start_method="fork") if way == "worker" else train()
+        if way in ("worker", "ranks"):
+            torch.multiprocessing.start_processes(train, nprocs=1 + (way == "ranks"), start_method="fork")
+        elif way == "pool":
+            torch.multiprocessing.get_context("fork").Pool(1).map(train, range(2))
+        elif way == "thread":
+            (thread := threading.Thread(target=train)).start()
+            thread.join()
+        else:
+            train()
     finally:
+        save()
         print("cleaned up")
 """
-WAYS = ("plain", "again", "wide", "short", "idle", "fails", "stubborn", "worker", "producer")
+STOPPED = ("plain", "stubborn", "worker", "ranks", "pool", "thread", "producer", "loader", "program")
+WAYS = (*STOPPED, "again", "wide", "short", "idle", "fails", "whole")
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +81,10 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     script, jobs = write(folder / "train.py", SCRIPT), []
     for way in WAYS:
-        (folder / way).mkdir()
         output = ["--html", "page.html"] if way == "plain" else ["--json"]
+        output += ["--steps", "0"] if way == "whole" else []
         jobs.append([str(folder / way), ["profile", "--log-dir", "logs", *output, str(script), way], {}])
-    done = python(FORKS, stdin=json.dumps([["torch._dynamo"], jobs]))
-    assert done.returncode == 0, done.stderr
+    run_forked(jobs)
     return folder
 
 
@@ -69,7 +95,7 @@ def outcome(runs, way):
 
 def test_it_stops_an_endless_script_cleanly_and_prints_the_profile(runs):
     status, stdout, stderr = outcome(runs, "plain")
-    assert status == 0 and stdout.startswith("step 0\nstep 1\nstep 2\nstep 3\nstep 4\ncleaned up\n")
+    assert status == 0 and stdout.startswith("step 0\nstep 1\nstep 2\nstep 3\nstep 4\n\n")
     assert all(part in stdout for part in ("profile of step 3", "* (Sequential)", "backward", "peak: "))
     assert [line for line in stderr.splitlines() if "probe" not in line][1:] == [
         "gradwatch: 5 steps watched, no findings; verdict: clean",
@@ -94,9 +120,31 @@ def test_json_is_alone_on_stdout_and_is_of_the_highest_step(runs, way, status, s
     assert data["peak_bytes"] == max(phase["peak_bytes"] for phase in data["phases"])
 
 
-def test_a_script_that_swallows_the_exit_is_ended_all_the_same(runs):
+@pytest.mark.parametrize("way", STOPPED)
+def test_a_script_that_is_stopped_saves_nothing_and_leaves_nothing_running(runs, capsys, way):
+    def is_running(file):
+        try:
+            return psutil.Process(int(file.stem)).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    status, stdout, stderr = outcome(runs, way)
+    assert status == 0 and "verdict: clean" in stderr and "peak" in stdout, stderr
+    wait_for(lambda: not any(map(is_running, (runs / way).glob("*.pid"))))
+    assert not (runs / way / "saved").exists()
+    assert compare(capsys, runs / "plain", runs / way, "--max-growth", "1000")[0] == 0
+
+
+@pytest.mark.parametrize(("way", "steps"), [("whole", 8), ("short", 2)])
+def test_a_script_that_runs_to_its_own_end_is_not_cut_short(runs, way, steps):
+    status, _, stderr = outcome(runs, way)
+    assert status == 0 and f"cleaned up\ngradwatch: {steps} steps watched" in stderr
+    assert (runs / way / "saved").exists()
+
+
+def test_a_script_that_swallows_every_error_is_ended_all_the_same(runs):
     status, stdout, stderr = outcome(runs, "stubborn")
-    assert status == 0 and json.loads(stdout)["peak_bytes"] and "step 10\n" not in stderr
+    assert status == 0 and json.loads(stdout)["peak_bytes"] and "step 5\n" not in stderr
 
 
 def test_a_script_that_does_not_train_has_no_profile(runs):
@@ -107,7 +155,7 @@ def test_a_script_that_does_not_train_has_no_profile(runs):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--steps", "0", "train.py"], "must be 1 or more"),
+        (["--steps=-1", "train.py"], "must be 0 or more"),
         (["--html", "train.py"], "named like a script"),
         (["--html", "none/page.html", "train.py"], "there is no folder none"),
         (["torchrun", "train.py"], "-m gradwatch profile SCRIPT"),

@@ -5,7 +5,6 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -189,7 +188,7 @@ def test_nothing_is_watched_in_a_forked_child(watched):
 def test_no_step_waits_for_the_last_scrape_of_a_dropped_model(monkeypatch, finder):
     trained, waits = threading.Event(), []
     monkeypatch.setattr(Scrapers, "wait_until_told", lambda *_, **__: waits.append(trained.wait(60)))
-    auto = AutoWatch(Path("mailbox"), in_worker=False) if finder else None
+    auto = AutoWatch(lambda agent: None) if finder else None
     for first in (True, False):
         model = mlp()
         opt = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -199,7 +198,7 @@ def test_no_step_waits_for_the_last_scrape_of_a_dropped_model(monkeypatch, finde
         del model, opt
         gc.collect()
     trained.set()
-    auto.finish() if finder else watch.detach()
+    auto.leave() if finder else watch.detach()
     assert finder or waits == [True]
     assert all(waits)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gradwatch-")]

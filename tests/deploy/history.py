@@ -1,5 +1,6 @@
 """A Prometheus that holds the past of made-up jobs, as gradwatch's own exporter would have told it."""
 
+import re
 import subprocess
 import time
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ class Rank:
     fields: dict = field(default_factory=dict)
     # Series that an older agent does not have.
     without: tuple = ()
+    # Watches with the same number are in one process.
+    process: int | None = None
 
     def samples(self):
         started, ended = NOW - self.starts, NOW - (self.ends or 0)
@@ -55,6 +58,7 @@ class Rank:
         fields = {"steps": int(10 * trained), "step_seconds_total": trained, "state": state}
         fields |= {"phase_seconds": (0.4 * trained, 0.2 * trained, 0.3 * trained, 0.1 * trained), **self.fields}
         text = render([replace(status, **fields)], reports_end=self.reports_end).decode()
+        text = re.sub(r'process="[^"]*"', f'process="{self.process or id(self)}"', text)
         for line in text.splitlines():
             series, _, value = line.rpartition(" ")
             if series.startswith("gradwatch_idle_seconds"):

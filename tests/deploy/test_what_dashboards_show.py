@@ -84,6 +84,22 @@ RUNS = {
         "not watched: its end was not seen",
         "yellow",
     ),
+    "partial": (
+        [Rank("partial", ends=90, last_state="finished", fields={"unseen": ("its status",)})],
+        "not watched: its end was not seen",
+        "yellow",
+    ),
+    "killed after its watch": (
+        [Rank("killed after its watch", ends=90, last_state="finished", fields={"job_goes_on": True}, process=7)],
+        "not watched: its end was not seen",
+        "yellow",
+    ),
+    "first trial": (
+        [Rank("first trial", ends=90, last_state="finished", fields={"job_goes_on": True}, process=8)],
+        "finished clean",
+        "blue",
+    ),
+    "second trial": ([Rank("second trial", starts=60, process=8)], "running", "green"),
     "pushed": ([Rank("pushed", starts=900, pushes=True)], "running", "green"),
     "older torch": ([Rank("older torch", fields={"probes": (("saved_tensors", False),)})], "running", "green"),
     "worth knowing": ([Rank("worth knowing", fields={"findings": (finding(severity="info"),)})], "running", "green"),

@@ -49,13 +49,20 @@ def run_many(commands, imports=()):
     """Runs {name: [script, *arguments]} under `gradwatch run`, each in its own process; "unwatched" is left so."""
     jobs = []
     for name, command in commands.items():
-        Path(name).mkdir()
         arguments = ["run", "--fail-on", "warning", "--log-dir", "logs", *map(str, command)]
         jobs.append([name, arguments, {"GRADWATCH_DISABLE": "1"} if name == "unwatched" else {}])
-    # Optimizers import torch._dynamo on first use, which takes seconds.
-    result = python(Path(__file__).with_name("forks.py"), stdin=json.dumps([["torch._dynamo", *imports], jobs]))
-    assert result.returncode == 0, result.stderr
+    run_forked(jobs, imports)
     return {name: _outcome(Path(name)) for name in commands}
+
+
+def run_forked(jobs, imports=()):
+    """Each job is a new folder, a command as in forks.py, and variables. The folder gets its output and its status."""
+    for folder, *_ in jobs:
+        Path(folder).mkdir()
+    # Optimizers import torch._dynamo on first use, which takes seconds.
+    order = json.dumps([["torch._dynamo", *imports], jobs], default=str)
+    result = python(Path(__file__).with_name("forks.py"), stdin=order)
+    assert result.returncode == 0, result.stderr
 
 
 def _outcome(folder):

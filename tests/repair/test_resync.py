@@ -246,13 +246,15 @@ def test_state_that_was_cut_by_hand_is_left_alone(watched):
     assert not watch.resync().state_carried
 
 
-def test_a_reorder_through_data_takes_kept_once(watched):
+@pytest.mark.parametrize("says_which", [True, False])
+def test_a_reorder_through_data_is_followed_once(watched, says_which):
     model, opt, watch = watched
     train(model, opt, 3)
     old, order = moments(model, opt), torch.randperm(12)
     slice_units(model, order)
-    assert not watch.resync()
-    assert watch.resync(kept={"body.weight": {0: order}}).state_carried == ("body.weight",)
+    kept = {"body.weight": {0: order}} if says_which else None
+    assert watch.resync(kept=kept).state_carried == ("body.weight", "body.bias", "head.weight")
+    assert not watch.resync(kept=kept)
     assert torch.equal(moments(model, opt)["body.weight"], old["body.weight"][order])
 
 

@@ -158,7 +158,9 @@ def test_the_next_steps_equal_those_of_a_twin_that_was_cut_by_hand(make, rounds)
             assert not (done.left_out or done.never_held), done
             assert not watch.resync(copies=[job.average])
             # One piece of surgery is never in doubt. After several, the twin gives up what the repair says that it has.
-            assert len(operations) > 1 or not done.state_reset, done
+            # Late in its training, Adam cannot take new rows.
+            is_late = operations[0][0] == "grow" and job.schedule.last_epoch > 30 and make is OPTIMIZERS["AdamW"]
+            assert len(operations) > 1 or bool(done.state_reset) <= is_late, done
             for name in (*done.state_reset, *done.added):
                 twin.opt.state.pop(twin.model.get_parameter(name), None)
             for name in (*done.copies_reset, *done.state_reset):

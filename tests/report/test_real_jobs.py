@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+import psutil
 import pytest
 import torch
 from selenium.webdriver import Keys
@@ -33,14 +34,30 @@ JOB = """
     order = input()
     ratio = 1 / 0 if order == "raise" else sys.exit(order)
 """
+DETACHING_JOB = """
+    import torch, gradwatch
+    from tests.kit import mlp, train
+
+    def end(order):
+        if order != "return":
+            raise OSError if order == "raise" else SystemExit(1)
+
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    with gradwatch.attach(model, opt) as watch:
+        train(model, opt, 20)
+        print(watch.url, flush=True)
+        input()
+    end(input())
+"""
 
 
 @pytest.fixture
 def start():
     jobs = []
 
-    def start_job(port=0):
-        command = [sys.executable, write("train.py", JOB), str(port)]
+    def start_job(port=0, script=JOB):
+        command = [sys.executable, write("train.py", script), str(port)]
         jobs.append(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment())
         )
@@ -105,12 +122,12 @@ def test_another_job_on_the_port_is_offered_and_when_it_is_killed_it_is_lost(bro
     train(model, opt, 5)
     follow(browser, watch)
     watch.detach()
-    wait_for(lambda: "It kept no log" in says(browser, "finished clean"))
+    wait_for(lambda: "It kept no log" in says(browser, "watch ended"))
     job, _ = start(urlsplit(watch.url).port)
     wait_for(
         lambda: texts(browser, "#successor:not([hidden]) span") == ["Another job has used this port: script, running."]
     )
-    assert "5 steps" in says(browser, "finished clean", "successor") and texts(browser, "#run") == ["first"]
+    assert "5 steps" in says(browser, "watch ended", "successor") and texts(browser, "#run") == ["first"]
     browser.find_element("css selector", "#successor button").click()
     # The page may have last heard from the job while it was still stepping.
     wait_for(lambda: "20 steps" in says(browser, "running"))
@@ -121,6 +138,19 @@ def test_another_job_on_the_port_is_offered_and_when_it_is_killed_it_is_lost(bro
     assert "20 steps so far" in says(browser, "killed or unreachable", "killed")
     open_saved(browser, tmp_path / "logs")
     assert "the log stops after 20 steps" in says(browser, "killed or unreachable").lower()
+
+
+@pytest.mark.parametrize(("order", "word"), [("raise", "failed"), ("return", "finished clean"), ("exit", "partial")])
+def test_the_page_hears_how_a_job_ends_after_its_watch(browser, start, order, word):
+    job, url = start(script=DETACHING_JOB)
+    browser.get(url)
+    says(browser, "running")
+    # The page has to be listening before it can be told that the watch has ended.
+    wait_for(lambda: psutil.Process(job.pid).net_connections()[1:])
+    print(file=job.stdin, flush=True)
+    assert "The job went on" in says(browser, "watch ended", "watch-ended")
+    job.communicate(order)
+    assert "20 steps" in says(browser, word, f"after-watch-{order}")
 
 
 def test_a_job_that_hangs_is_stalled_and_for_how_long(browser, monkeypatch):

@@ -134,7 +134,7 @@ def test_ranks_are_merged(report, tmp_path):
     assert [(each["name"], each["ranks"]) for each in data["shape_changes"]] == [("conv.weight", [0, 1, 2, 3])]
     text = report(tmp_path)[1]
     assert f"{LEAK}\n  on ranks 0-1, 3" in text
-    assert "logs from 4 of 5 ranks" in text
+    assert "there is no log from rank " in text
 
 
 def test_the_latest_run_is_shown_and_the_others_are_offered(report, tmp_path):

@@ -91,11 +91,11 @@ def test_a_flood_of_one_kind_hides_no_other():
     assert values(text, "gradwatch_findings_active", kind="grad_mismatch", severity="critical") == [1000]
 
 
-def test_a_rank_stays_under_300_series():
+def test_a_rank_has_at_most_300_series():
     findings = [finding(kind, level, str(n)) for kind in KINDS for level in ("warning", "critical") for n in range(20)]
     probes = tuple((f"probe{number}", True) for number in range(20))
     watch = Watched(**{**everything_known(gpus=4), "findings": tuple(findings), "probes": probes})
-    assert len(samples(text_of(watch))) < 300
+    assert len(samples(text_of(watch))) <= 300
 
 
 def test_awkward_names_survive():

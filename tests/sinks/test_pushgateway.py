@@ -8,6 +8,7 @@ import pytest
 from gradwatch.config import Settings
 from gradwatch.guard import Guard
 from gradwatch.sinks import gateway_client, pushgateway
+from tests.launch.launch import python, write
 from tests.sinks.parts import (
     AWKWARD,
     AWKWARD_LABEL,
@@ -185,3 +186,30 @@ def test_https_is_never_sent_in_the_clear(caplog):
             assert connection.recv(2) == tls_handshake
         plain.close()
     assert "cannot push" in caplog.text
+
+
+HUNG_UP = """
+    import signal, socket, sys, threading
+    from gradwatch.config import Settings
+    from gradwatch.guard import Guard
+    from gradwatch.sinks import gateway_client, pushgateway
+    from tests.sinks.parts import Watched
+
+    def connect_to_one_that_hung_up(*_):
+        ours, theirs = socket.socketpair()
+        theirs.close()
+        return ours
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    gateway_client.GatewayClient._connect = connect_to_one_that_hung_up
+    url = sys.argv[1] + "://127.0.0.1:1"
+    pushgateway.Pushgateway(Watched(), Settings(pushgateway=url), Guard()).close()
+    # As at exit on Python 3.12, where no thread can start.
+    pushgateway.start_thread = lambda *_: None
+    pushgateway.push_once([(Watched().status(), url)])
+"""
+
+
+def test_a_gateway_that_hangs_up_raises_no_sigpipe():
+    done = python(write("job.py", HUNG_UP), "http")
+    assert done.returncode == 0 and "Broken pipe" in done.stderr, done.stderr

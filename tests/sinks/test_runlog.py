@@ -87,13 +87,13 @@ def test_the_file_is_bounded_and_still_covers_the_whole_run(tmp_path, monkeypatc
     file, sizes = runlog._File(run, tmp_path), []
     for _ in range(400):
         run.steps += 1 if len(sizes) < 10 else 0
-        file.update([], last=False)
+        file.update([], whole=False)
         sizes.append(next(tmp_path.iterdir()).stat().st_size)
     assert max(sizes) < 30_000 < sum(max(0, b - a) for a, b in itertools.pairwise(sizes))
 
     run.steps = 5_000_000
-    file.update([], last=False)
-    file.update([], last=True)
+    file.update([], whole=False)
+    file.update([], whole=True)
     recording = read(tmp_path)
     assert recording.steps[0].step < 10_000 and recording.steps[-1].step == 5_000_000
     assert len(recording.steps) <= 2048
@@ -130,9 +130,9 @@ def test_the_log_is_made_whole_once_a_full_disk_has_room(tmp_path, monkeypatch, 
 
 def test_a_deleted_log_is_written_again(tmp_path):
     file = runlog._File(Run(5, [LEAK]), tmp_path)
-    file.update([], last=False)
+    file.update([], whole=False)
     next(tmp_path.iterdir()).unlink()
-    file.update([], last=True)
+    file.update([], whole=True)
     assert len(read(tmp_path).steps) == 5
 
 
@@ -181,10 +181,10 @@ def test_a_flush_makes_records_only_of_new_steps(tmp_path, monkeypatch, watched)
     file, made, make = runlog._File(watch._agent, tmp_path / "own"), set(), history._record
     for _ in range(100):
         opt.step()
-    file.update([], last=False)
+    file.update([], whole=False)
     for _ in range(3):
         opt.step()
     monkeypatch.setattr(history, "_record", lambda row, samples: made.add(row[0]) or make(row, samples))
-    file.update([], last=False)
+    file.update([], whole=False)
     assert made == {101, 102, 103}
     assert [record.step for record in read(tmp_path / "own").steps] == list(range(1, 104))
