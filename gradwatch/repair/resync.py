@@ -45,6 +45,9 @@ def resync(
             plan.apply()
         for mirror in mirrors:
             mirror.apply(said)
+    # Another optimizer, or a wrapper, may have had to reset its own.
+    reset = set(said["state_reset"])
+    said["state_carried"] = [name for name in said["state_carried"] if name not in reset]
     done = Repair(**{field: tuple(dict.fromkeys(found)) for field, found in said.items()})
     _warn(done)
     return done

@@ -30,7 +30,10 @@ class Survivors:
         handed = [index for index, cut in enumerate(cuts) if cut.source == id(old)]
         if id(new) in self._given or (handed and all(cut.rows is not None for cut in cuts[handed[-1] :])):
             return
-        whole = Cut(self._step, id(old), tuple(old.shape), tuple(new.shape), rows.match(old, new))
+        is_unheard = any(cut.is_unheard and cut.step == self._step for cut in cuts)
+        whole = Cut(
+            self._step, id(old), tuple(old.shape), tuple(new.shape), rows.match(old, new), is_unheard=is_unheard
+        )
         if whole.rows is not None or not handed:
             self._cuts.put(new, [*(cuts[: handed[-1]] if handed else self._cuts.of(old)), whole])
 
@@ -108,8 +111,9 @@ class Survivors:
             # The state is that of `old`, so it knows nothing of what was done after `old` was replaced.
             own = [index for index, cut in enumerate(cuts) if cut.source == id(old) and cut.old_shape == shape]
             path = cuts[own[-1] :] if own else []
-        # The state has changed since, so its shape alone must tell which cuts it has had, and a reorder keeps that.
-        return None if any(cut.reorders and cut.source == id(old) for cut in path) else combined(path)
+        # Only the state's shape is left to tell which cuts it has had, and a reorder keeps that.
+        lately = [cut for cut in cuts if cut.step == self._step and cut.states is not None]
+        return None if any(cut.reorders and cut.source == id(old) for cut in (*path, *lately)) else combined(path)
 
     def _unseen_by_state(self, optimizer: Optimizer, old: Tensor, cuts: Sequence[Cut]) -> list[Cut]:
         """Returns the cuts from the first at which the state of `old` was as it is now."""

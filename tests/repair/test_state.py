@@ -75,10 +75,12 @@ class Reference:
             state, places = self.opt.state.get(tensor, {}), self.places[name]
             if name in done.state_reset:
                 fresh = make([nn.Parameter(tensor.detach())]).state
-                torch.testing.assert_close(state, next(iter(fresh.values()), {}), rtol=0, atol=0)
-                continue
+                # A wrapper's state and that of the optimizer inside it are carried or reset apart.
+                if make is not optimizers.Lookahead or not state:
+                    torch.testing.assert_close(state, next(iter(fresh.values()), {}), rtol=0, atol=0)
+                    continue
             is_untouched = torch.equal(places, torch.arange(self.shapes[name].numel()).view(self.shapes[name]))
-            assert is_untouched or name in done.state_carried
+            assert is_untouched or name in (*done.state_carried, *done.state_reset)
             for key, old in self.states[name].items():
                 if is_untouched or not (torch.is_tensor(old) and old.dim()):
                     torch.testing.assert_close(state[key], old, rtol=0, atol=0)
