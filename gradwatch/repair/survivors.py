@@ -105,15 +105,21 @@ class Survivors:
         cuts = self._cuts.of(new)
         if unseen := self._unseen_by_state(optimizer, old, cuts):
             return combined(unseen) if unseen[0].old_shape == shape else None
+        # Only the state's shape is left to tell which cuts it has had, so the tensor must have had that shape once.
+        lately = [cut for cut in self._unrepaired(cuts) if cut.source == id(old)]
+        if any(cut.reorders for cut in lately) or [cut.old_shape for cut in lately].count(shape) > 1:
+            return None
         if new is old:
             path = since(cuts, shape)
         else:
             # The state is that of `old`, so it knows nothing of what was done after `old` was replaced.
             own = [index for index, cut in enumerate(cuts) if cut.source == id(old) and cut.old_shape == shape]
             path = cuts[own[-1] :] if own else []
-        # Only the state's shape is left to tell which cuts it has had, and a reorder keeps that.
-        lately = [cut for cut in cuts if cut.step == self._step and cut.states is not None]
-        return None if any(cut.reorders and cut.source == id(old) for cut in (*path, *lately)) else combined(path)
+        return None if any(cut.reorders and cut.source == id(old) for cut in path) else combined(path)
+
+    def _unrepaired(self, cuts: Sequence[Cut]) -> list[Cut]:
+        """Returns those of this step that no resync() has dealt with."""
+        return [cut for cut in cuts if cut.step == self._step and cut.states is not None]
 
     def _unseen_by_state(self, optimizer: Optimizer, old: Tensor, cuts: Sequence[Cut]) -> list[Cut]:
         """Returns the cuts from the first at which the state of `old` was as it is now."""
@@ -124,10 +130,10 @@ class Survivors:
 
     def _may_be_left_behind(self, optimizer: Optimizer, name: str, tensor: Tensor) -> bool:
         """Whether the parameter has changed with no note of this state, whose shapes do not show if it has followed."""
-        cuts = [cut for cut in self._cuts.of(tensor) if cut.step == self._step and cut.states is not None]
+        cuts = self._unrepaired(self._cuts.of(tensor))
         if any(id(optimizer) in (cut.states or ()) for cut in cuts):
             return False
-        if any(cut.reorders for cut in cuts):
+        if any(cut.reorders or cut.old_shape == tensor.shape for cut in cuts if cut.source == id(tensor)):
             return True
         edit = self._models.edits.get(name)
         is_resized = edit is not None and edit.in_place and edit.step == self._step > self._models.repaired_at
