@@ -33,7 +33,7 @@ atexit.register(_waiting.clear)
 def say(text: str, level: int = logging.WARNING) -> None:
     # dictConfig and fileConfig disable every logger that they do not name.
     _log.disabled = False
-    if not _log.isEnabledFor(level) and not _needs_last_resort(level):
+    if not _log.isEnabledFor(level) and not _must_be_shown(level):
         return
     _waiting.append((contextvars.copy_context(), level, text))
     if not _writing.locked():
@@ -62,19 +62,19 @@ def _write() -> None:
 
 
 def _emit(level: int, text: str) -> None:
-    if not _needs_last_resort(level):
-        _log.log(level, "%s", text)
-    elif logging.lastResort:
-        logging.lastResort.handle(_log.makeRecord(_log.name, level, __file__, 0, "%s", (text,), None))
-
-
-def _needs_last_resort(level: int) -> bool:
-    """Whether the root logger's settings would drop a warning. Only what is set on our own logger may do that."""
-    is_set_up = _log.level or _log.handlers or _log.filters or not _log.propagate
-    if level < logging.WARNING or is_set_up or level <= logging.root.manager.disable:
-        return False
+    record = _log.makeRecord(_log.name, level, __file__, 0, "%s", (text,), None)
     handlers = (each for each in logging.root.handlers if not isinstance(each, logging.NullHandler))
-    return level < logging.root.level or all(level < each.level for each in handlers)
+    is_taken = _log.isEnabledFor(level) and any(level >= each.level and each.filter(record) for each in handlers)
+    if is_taken or not _must_be_shown(level):
+        _log.handle(record)
+    elif logging.lastResort:
+        logging.lastResort.handle(record)
+
+
+def _must_be_shown(level: int) -> bool:
+    """Only what is set on our own logger, and `logging.disable`, may silence a warning."""
+    is_set_up = _log.handlers or _log.filters or not _log.propagate
+    return level >= max(logging.WARNING, _log.level) and not is_set_up and level > logging.root.manager.disable
 
 
 def _forget_in_child() -> None:

@@ -107,6 +107,8 @@ def logging_put_back(monkeypatch):
         ({"class": "logging.StreamHandler"}, "CRITICAL", {}, 1),
         ({"class": "logging.StreamHandler", "level": "CRITICAL"}, "INFO", {}, 1),
         ({"class": "logging.NullHandler"}, "INFO", {}, 1),
+        ({"class": "logging.NullHandler"}, "INFO", {"gradwatch": {"level": "INFO"}}, 1),
+        ({"class": "logging.StreamHandler", "filters": ["app"]}, "INFO", {}, 1),
         ({"class": "logging.StreamHandler"}, "INFO", {"gradwatch": {"level": "CRITICAL"}}, 0),
     ],
 )
@@ -115,6 +117,9 @@ def test_only_a_setting_for_our_own_logger_silences_a_diagnosis(
 ):
     model, opt, _ = watched
     root = {"level": root_level, "handlers": ["only"]}
-    logging.config.dictConfig({"version": 1, "handlers": {"only": handler}, "root": root, "loggers": own})
+    filters = {"app": {"name": "app"}}
+    logging.config.dictConfig(
+        {"version": 1, "filters": filters, "handlers": {"only": handler}, "root": root, "loggers": own}
+    )
     kept = [step(model, opt) for _ in range(60)]
     assert kept and capsys.readouterr().err.count("gradwatch warning[graph_leak]") == times

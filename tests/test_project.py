@@ -22,7 +22,7 @@ WAYS_IN = {"__init__", "__main__", "cli", "watch", "testing"}
 # What each folder may import, beside itself and the base.
 ARROWS = {
     "commands": {"launch", "report"},
-    "launch": {"core", "probes", "sinks"},
+    "launch": {"core", "probes", "sinks", "report"},
     "core": {"rules", "repair", "sinks", "tracking", "probes"},
     "rules": {"tracking", "probes"},
     "repair": {"tracking", "probes"},

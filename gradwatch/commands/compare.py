@@ -67,7 +67,7 @@ def _compare(options: argparse.Namespace) -> int:
     gated = [(each, name) for each in comparisons for name in GATED]
     grown = [(each, name) for each, name in gated if limit is not None and each.figures[name].grew_past(limit)]
     doubts = [f"only one of the runs has {names(unpaired)}"] if unpaired else []
-    doubts += _doubts_about(new)
+    doubts += _doubts_about(new, old)
     if all(each.figures[name].change is None for each, name in gated):
         doubts.append("the runs have no peak and no saved bytes in common")
     runs = {side: job[0].status.identity.run for side, job in (("old", old), ("new", new))}
@@ -86,14 +86,18 @@ def _compare(options: argparse.Namespace) -> int:
     return GREW if grown else 0
 
 
-def _doubts_about(job: Sequence[Recording]) -> list[str]:
+def _doubts_about(job: Sequence[Recording], old: Sequence[Recording]) -> list[str]:
     """Returns why the new run's figures may not be those of a whole job."""
+    from gradwatch.report.merge import NO_LOG
+
     statuses = [each.status for each in job]
     if verdict_of(statuses) == "failed":
         return ["the new run failed"]
     if any(status.state == "running" for status in statuses):
         return ["the new run was killed, or is still running"]
-    return [f"the new run is partial: {note}" for status in statuses for note in status.unseen][:1]
+    # Two runs of which the same ranks were watched still compare.
+    shared = {note for each in old for note in each.status.unseen if note.startswith(NO_LOG)}
+    return [f"the new run is partial: {note}" for each in statuses for note in each.unseen if note not in shared][:1]
 
 
 def _read(argument: str) -> Sequence[Recording]:

@@ -51,6 +51,7 @@ from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.runlog import RunLog
 from gradwatch.sinks.server import Endpoint
 from gradwatch.tracking.run import Run
+from gradwatch.tracking.threads import training_threads
 from gradwatch.wording import printable
 
 on_start: list[Callable[[Agent], None]] = []
@@ -132,8 +133,9 @@ class Agent:
             self.run.add_tensors(tensors, declared)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        with self._gate.exclusive():
+        with self._gate.exclusive() as step, _without_overrides():
             self.run.optimizers.join(optimizer, self.path.steps + 1, given=True)
+            self.run.guard.run("row order", self.path.surgery.state_loaded, step, optimizer)
 
     def give_up(self, model: nn.Module) -> None:
         """Another watch takes this model, or a part of it."""
@@ -217,6 +219,8 @@ class Agent:
                 roots = (root for view in self.run.models.views for _, root in view.roots())
                 self._crash = self._crash or self.run.guard.run("crash", crashes.preemption, roots)
                 status = (ending or endings.of_watch(error)).applied_to(self.status())
+                for thread in training_threads():
+                    endings.follow_thread(thread)
                 self._ended = ended = last_word.remember(status, self.settings)
                 if wait or not start_thread(partial(self._release, ended), last_word.CLOSER):
                     self._release(ended)
@@ -237,7 +241,7 @@ class Agent:
         if crash:
             self._survive(crash, until_next_step=False)
         self._is_between_tasks = self._gate.has_news = True
-        self._flush(wait=True)
+        self.flush(wait=True)
         self._post_letter()
 
     def status(self) -> Status:
@@ -301,9 +305,9 @@ class Agent:
             self._crash = self._crash or crash
         if self._notifier:
             self.run.guard.run("Notifier", self._notifier.failed, crash)
-        self._flush(wait=False)
+        self.flush(wait=False)
 
-    def _flush(self, wait: bool) -> None:
+    def flush(self, wait: bool) -> None:
         for sink in self._sinks:
             self.run.guard.run(type(sink).__name__, sink.flush, wait)
 
@@ -350,7 +354,7 @@ class Agent:
     def _after_event(self) -> None:
         if self._is_between_tasks:
             self._is_between_tasks = False
-            self._flush(wait=False)
+            self.flush(wait=False)
         self._post_letter()
         self._announce(may_raise=True)
         if not self.run.models.views and not self.outlives_models:

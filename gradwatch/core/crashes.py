@@ -1,13 +1,15 @@
 """The error that ended a job, as plain data with no secret in it."""
 
+import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 
 from gradwatch import masking
 from gradwatch.exits import Line
 from gradwatch.guard import Guard
-from gradwatch.probes import frames
+from gradwatch.probes import frames, last_statement
 from gradwatch.records import Crash
 from gradwatch.wording import printable
 
@@ -17,14 +19,24 @@ _LONGEST_READ = 20_000
 # What gloo, NCCL and the store raise on a rank whose peer has died.
 _PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|remote process exited|Broken pipe|NCCL.* abort")
 
+_inherited_error = 0
+
 
 def crash_of(error: BaseException | None, exit_line: Line | None = None) -> Crash | None:
     """Returns None for what is no failure: an exit with status 0, or the closing of a generator."""
     if error is None or isinstance(error, GeneratorExit):
         return None
     if isinstance(error, SystemExit) and (error.code is None or (isinstance(error.code, int) and not error.code)):
-        return None
+        # An exit with 0 from a `finally` block hides the failure that was passing through it.
+        earlier = error.__context__
+        return crash_of(earlier) if earlier and last_statement.is_passing_through(earlier) else None
     return Guard().run("crash", _describe, error, exit_line) or Crash(printable(type(error).__name__), "")
+
+
+def handled_error() -> BaseException | None:
+    """Returns the error that this thread is handling, unless it is the parent's: a fork in `except` inherits that."""
+    error = sys.exc_info()[1]
+    return None if id(error) == _inherited_error else error
 
 
 def preemption(models: Iterable[object]) -> Crash | None:
@@ -55,3 +67,12 @@ def _message(text: str) -> str:
     masking.learn()
     message = " ".join(word for word in masking.mask(text).split() if word.strip("^~"))
     return message if len(message) <= _START + _END else f"{message[:_START]} ... {message[-_END:]}"
+
+
+def _note_inherited_error() -> None:
+    global _inherited_error
+    _inherited_error = id(sys.exc_info()[1])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_inherited_error)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import sys
 import threading
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, TracebackType
 
 from gradwatch import notebooks
-from gradwatch.core.crashes import crash_of
+from gradwatch.core.crashes import crash_of, handled_error
 from gradwatch.exits import Line
 from gradwatch.probes import frames, last_statement
 from gradwatch.probes.variables import variables
@@ -23,21 +24,28 @@ _STATUS_UNKNOWN = "the script ended by SystemExit, with a status that was not se
 class _ExitRequest:
     # It is described at once, since keeping the error would keep its frames' tensors if the script catches it.
     crash: Crash | None
+    # The script has caught it, or has raised another in its place.
     was_caught: bool = False
 
 
 class _Tag:
-    """Goes on a SystemExit and dies with it. If the script is still running by then, it has caught the exit."""
+    """Goes on a SystemExit and dies with it, which shows whether that exit has ended the script."""
 
-    def __init__(self, request: _ExitRequest) -> None:
-        self._request = request
+    def __init__(self, request: _ExitRequest, origin: object) -> None:
+        self._request, self._origin = request, origin
 
     def __reduce__(self) -> tuple[type[bool], tuple[()]]:
         return bool, ()
 
     def __del__(self) -> None:
-        if _script is not None:
-            self._request.was_caught = _script in frames.stack(sys._getframe())
+        if _script is None:
+            return
+        if _script in frames.stack(sys._getframe()):
+            self._request.was_caught = True
+            return
+        # The traceback of what ended the script is still alive, and shows whether that began where this exit did.
+        traces = (each for each in gc.get_referrers(_script) if type(each) is TracebackType)
+        self._request.was_caught = self._origin not in map(_origin_of, traces)
 
 
 # The frame that runs the whole script or, in a multiprocessing worker, its target.
@@ -45,17 +53,32 @@ _script: FrameType | None = None
 _request: _ExitRequest | None = None
 # Set by `gradwatch run`, which sees how its script ends.
 _declared: Ending | None = None
+# Of a thread that trained, and died after its watch had ended.
+_thread_crash: Crash | None = None
 
 
 def follow_script() -> None:
     global _script
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
-    if top is None or _script is not None:
+    if _script is None and multiprocessing.parent_process():
+        _script = next(filter(_runs_worker, _main_stack()), None)
+    elif _script is None:
+        _script = next(filter(_runs_script, reversed(_main_stack())), None)
+
+
+def follow_thread(thread: threading.Thread) -> None:
+    """The thread has trained and a watch is ending, which may take our hook away. Its error must still be heard."""
+    report = vars(thread).get("_invoke_excepthook")
+    if thread is threading.main_thread() or report is None or report.__module__ == __name__:
         return
-    if multiprocessing.parent_process():
-        _script = next((frame for frame in frames.stack(top) if _runs_worker(frame)), None)
-    else:
-        _script = next(filter(_runs_script, reversed(list(frames.stack(top)))), None)
+
+    def note_and_report(thread: threading.Thread) -> None:
+        global _thread_crash
+        try:
+            _thread_crash = _thread_crash or crash_of(handled_error())
+        finally:
+            report(thread)
+
+    vars(thread)["_invoke_excepthook"] = note_and_report
 
 
 def forget_script() -> None:
@@ -69,19 +92,19 @@ def note_exit(request: SystemExit, line: Line | None = None) -> None:
     global _request
     if threading.current_thread() is not threading.main_thread() or _is_over() or "_gradwatch" in vars(request):
         return
-    _request = _ExitRequest(_crash_of_exit(request, line))
-    vars(request)["_gradwatch"] = _Tag(_request)
+    _request = _ExitRequest(crash_of(request, line))
+    vars(request)["_gradwatch"] = _Tag(_request, _origin_of(request.__traceback__))
 
 
 def declare(error: BaseException | None) -> None:
     """Records that the script has returned, or has ended with this error."""
     global _declared
-    _declared = Ending(_crash_of_exit(error) if isinstance(error, SystemExit) else crash_of(error))
+    _declared = Ending(crash_of(error))
 
 
 def error_in_flight() -> BaseException | None:
     """Returns the error that is ending the script, or passing through a `finally` block on this thread."""
-    error = sys.exc_info()[1]
+    error = handled_error()
     return error if error and last_statement.is_passing_through(error) else uncaught_error()
 
 
@@ -98,11 +121,11 @@ def of_watch(error: BaseException | None) -> Ending:
         note_exit(error)
     if crash := crash_of(error):
         return Ending(crash)
-    if _is_over():
+    if _is_over() and threading.current_thread() is threading.main_thread():
         return of_process()
     # A pool kills its workers when it has their results, and so does Jupyter its kernels.
     outlives_its_work = _is_at_prompt() or _is_worker()
-    return Ending(job_goes_on=not outlives_its_work or sys.exc_info()[1] is not None)
+    return Ending(job_goes_on=not outlives_its_work or handled_error() is not None)
 
 
 def so_far(is_watching: bool) -> Ending | None:
@@ -115,6 +138,11 @@ def so_far(is_watching: bool) -> Ending | None:
 
 def of_process() -> Ending:
     """Call it once the script, or the worker's target, has ended."""
+    ending = _of_script()
+    return Ending(_thread_crash) if _thread_crash and not ending.error else ending
+
+
+def _of_script() -> Ending:
     if _declared:
         return _declared
     if error := uncaught_error():
@@ -125,7 +153,12 @@ def of_process() -> Ending:
         return Ending(_crash_of_worker(_script))
     if _script and last_statement.has_returned(_script):
         return Ending()
-    if _request and not _request.was_caught:
+    # A `raise` at the top level has the last word, whichever exit was heard before it.
+    if (
+        _request
+        and not _request.was_caught
+        and (_request.crash or not (_script and last_statement.has_raised(_script)))
+    ):
         return Ending(_request.crash)
     if _script and (request := last_statement.exit_raised_by(_script)):
         return Ending(crash_of(request, (_script.f_code.co_filename, _script.f_lineno, _script.f_code.co_name)))
@@ -136,26 +169,32 @@ def of_os_exit(status: int) -> Ending:
     """Returns the ending of a script that is calling `os._exit`."""
     if not status:
         return so_far(is_watching=True) or Ending()
-    return Ending(crash_of(sys.exc_info()[1]) or Crash("os._exit", f"status {status}"))
-
-
-def _crash_of_exit(request: SystemExit, line: Line | None = None) -> Crash | None:
-    crash, earlier = crash_of(request, line), request.__context__
-    # An exit with 0 from a `finally` block hides the failure that was passing through it.
-    if crash is None and earlier and last_statement.is_passing_through(earlier):
-        return crash_of(earlier)
-    return crash
+    return Ending(crash_of(handled_error()) or Crash("os._exit", f"status {status}"))
 
 
 def _crash_of_worker(bootstrap: FrameType) -> Crash | None:
     """Before Python 3.12.4 a worker's finalizers run while its error is in flight. Later, only its status is left."""
     if _request and _request.crash and not _request.was_caught:
         return _request.crash
-    if error := sys.exc_info()[1]:
+    if error := handled_error():
         return crash_of(error)
     if not (status := variables(bootstrap).get("exitcode")):
         return None
     return _request.crash if _request and _request.crash else Crash("exit", f"a worker ended with status {status}")
+
+
+def _origin_of(trace: TracebackType | None) -> object:
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace and (trace.tb_frame.f_code, trace.tb_lasti)
+
+
+def _main_stack() -> list[FrameType]:
+    """Innermost first. No variable holds a frame of this call, which would be a cycle."""
+    if threading.current_thread() is threading.main_thread():
+        return list(frames.stack())
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    return list(frames.stack(top)) if top else []
 
 
 def _runs_script(frame: FrameType) -> bool:
@@ -180,8 +219,8 @@ def _is_worker() -> bool:
 
 
 def _forget_in_child() -> None:
-    global _script, _request, _declared
-    _script = _request = _declared = None
+    global _script, _request, _declared, _thread_crash
+    _script = _request = _declared = _thread_crash = None
 
 
 if hasattr(os, "register_at_fork"):

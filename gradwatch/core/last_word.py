@@ -100,12 +100,6 @@ def tell_without_watch(ending: Ending, identity: Identity, settings: Settings, l
     _publish([ended], Guard())
 
 
-def amend_log(log: Path, status: Status, ending: Ending) -> None:
-    """Adds the job's ending to the log of a worker that has ended."""
-    if (amended := ending.applied_to(status)) != status:
-        runlog.amend(log, amended)
-
-
 def _publish(watches: Sequence[EndedWatch], guard: Guard) -> None:
     for ended in watches:
         ended.closed.wait(_CLOSING_SECONDS)

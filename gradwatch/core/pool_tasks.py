@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from types import FrameType
 
+from gradwatch.core.crashes import handled_error
 from gradwatch.probes import frames
 from gradwatch.probes.variables import variables
 
@@ -44,6 +44,6 @@ def _error_of_task() -> BaseException | None:
     """An executor sends it from its `except` block. A Pool has wrapped it by now, as `result = False, wrapper`."""
     loop = _loop()
     if loop is None or loop.f_code.co_name != "worker":
-        return sys.exc_info()[1]
+        return handled_error()
     succeeded, value = variables(loop).get("result") or (True, None)
     return None if succeeded else getattr(value, "exc", value)

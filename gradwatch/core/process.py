@@ -4,14 +4,13 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
-import sys
 from collections.abc import Sequence
 from typing import Protocol
 
 from gradwatch import exits, messages
 from gradwatch.background import join_threads
 from gradwatch.core import endings, last_word, pool_tasks
-from gradwatch.core.crashes import crash_of
+from gradwatch.core.crashes import crash_of, handled_error
 from gradwatch.guard import Guard
 from gradwatch.records import Crash, Ending
 from gradwatch.sinks import outbox, server
@@ -76,7 +75,7 @@ def finish(ending: Ending, error: BaseException | None = None) -> None:
 
 
 def _finish_at_exit() -> None:
-    finish(endings.of_process(), sys.exc_info()[1] or endings.uncaught_error())
+    finish(endings.of_process(), handled_error() or endings.uncaught_error())
     endings.forget_script()
 
 

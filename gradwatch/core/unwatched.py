@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch.messages import say
-from gradwatch.probes import frames
+from gradwatch.probes import frames, rows
 from gradwatch.probes.models import named_modules, unwrap_compiled
 from gradwatch.probes.parents import Parents
-from gradwatch.probes.tensors import tensors_in, witness
+from gradwatch.probes.tensors import tensors_in
 from gradwatch.probes.values import some_of
 from gradwatch.probes.variables import variables
 from gradwatch.records import Repair
@@ -40,7 +40,6 @@ class Unwatched:
         self.search = Searcher(self.models, self.optimizers)
         self.looks = 1
         self.models.add(models)
-        self._note_memory()
         modules = {id(module) for _, module in self.models.modules()}
         for earlier in _noted:
             earlier.models.release(modules)
@@ -54,18 +53,13 @@ class Unwatched:
         self.looks += 2
         for optimizer in optimizers:
             self.optimizers.join(optimizer, self.looks)
-        self.models.rescan(self.looks)
-        self.optimizers.note_model_change()
+        if self.models.rescan(self.looks):
+            self.optimizers.note_model_change()
         surgery = Surgery(self.models, self.optimizers)
         for tracked, optimizer in self.optimizers.live():
             for old in (each for each in tensors_in(optimizer) if id(each) in tracked.dropped):
-                # Its `.data` was assigned before it was replaced, and nobody saw whether that moved its rows.
-                if self._memory.get(id(old)) is not witness(old):
-                    surgery.note_reorder(self.looks, old, old, None)
-        self._note_memory()
-
-    def _note_memory(self) -> None:
-        self._memory = {id(tensor): witness(tensor) for tensor in self.models.tensors()}
+                # Nobody saw whether its rows were reordered before it was replaced.
+                surgery.note_doubt(self.looks, old)
 
 
 def note(given: object) -> Unwatched:
@@ -86,8 +80,12 @@ def repair(only: Unwatched | None, kept: Mapping[str, Mapping[int, Any]] | None,
     found_for = [(optimizer, _models_of(optimizer, optimizers)) for optimizer in strangers]
     if models := [model for _, own in found_for for model in own]:
         known.append(found := Unwatched(models))
+        for optimizer in optimizers:
+            found.optimizers.join(optimizer, found.looks)
+        own_optimizers = [optimizer for optimizer, own in found_for if own]
+        by_position.infer_changes(found.models, found.optimizers, own_optimizers, _variables())
         found.catch_up(optimizers)
-        by_position.infer_changes(found.models, found.optimizers, [optimizer for optimizer, own in found_for if own])
+        by_position.infer_resizes(found.models, found.optimizers, found.looks)
     if not known:
         say("gradwatch: resync() mended nothing, as it found no model; under GRADWATCH_DISABLE, attach() tells it")
     done = resync([(each, each.looks) for each in known], kept, copies)
@@ -120,7 +118,7 @@ def _models_of(optimizer: Optimizer, optimizers: Sequence[Optimizer]) -> list[nn
     if not owners:
         held = {id(tensor) for other in optimizers for tensor in tensors_in(other)}
         free = (each for each in in_reach if held.isdisjoint(map(id, _trainable(each))))
-        alike = [each for each in free if _outline(_trainable(each)) == _outline(tensors)]
+        alike = [each for each in free if _is_cut_from(_trainable(each), tensors)]
         owners = alike if len(alike) == 1 else []
     models: list[nn.Module] = []
     for owner in owners:
@@ -141,6 +139,10 @@ def _trainable(model: nn.Module) -> list[Tensor]:
     return list({id(each): each for each in tensors if each is not None and each.requires_grad}.values())
 
 
-def _outline(tensors: Sequence[Tensor]) -> list[tuple[int, str]]:
-    """Master copies of the weights differ from them in their dtype."""
-    return sorted((each.dim(), str(each.dtype)) for each in tensors)
+def _is_cut_from(parameters: Sequence[Tensor], old: Sequence[Tensor]) -> bool:
+    """Whether they are as many, and one has some of an old one's rows. Master weights differ from theirs in dtype."""
+    if len(parameters) != len(old):
+        return False
+    matrices = some_of([each for each in old if each.dim() > 1], 4)
+    pairs = ((one, other) for one in matrices for other in parameters if one.shape != other.shape)
+    return any(isinstance(rows.match(one, other), dict) for one, other in pairs)

@@ -23,7 +23,7 @@ from gradwatch.interrupts import tolerating
 from gradwatch.launch import stopping, workers
 from gradwatch.launch.step_limit import limit_steps
 from gradwatch.records import SEVERITIES, Ending, Status
-from gradwatch.sinks import letters
+from gradwatch.sinks import letters, runlog
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent
@@ -144,14 +144,19 @@ class _Passenger:
     def arrive(self) -> None:
         """Twice under forkserver, which unpickles first and then clears the finalizers."""
         if os.getpid() not in self._arrivals:
-            letters.mailbox = self._job.mailbox
+            letters.mailbox, runlog.launcher_pid = self._job.mailbox, self._job.root_pid
+            stopping.before_os_exit(self._conclude_at_os_exit)
             self._arrivals[os.getpid()] = AutoWatch(lambda agent: self._job.welcome(agent, self._stop))
         # A forked worker ends without running atexit handlers.
         multiprocessing.util.Finalize(None, self._arrivals[os.getpid()].finish_in_worker, exitpriority=0)
 
+    def _conclude_at_os_exit(self, status: int) -> int:
+        self._arrivals[os.getpid()].finish_in_worker(endings.of_os_exit(status))
+        return status
+
     def _stop(self) -> None:
         try:
-            stopping.drop_signal_handlers()
+            stopping.hold_script()
             self._arrivals[os.getpid()].finish_in_worker(Ending())
             stopping.flush_output()
             (self._job.mailbox / workers.STOPPED).touch()

@@ -17,6 +17,8 @@ def limit_steps(agent: Agent, steps: int, stop: Callable[[], object]) -> None:
         if agent.path.steps >= steps:
             agent.run.guard.run("profile", agent.run.profiler.read_device_times, wait=True)
             stop()
+        # Another worker may get there first, and this one is then killed as it stands.
+        agent.flush(wait=True)
 
     if steps:
         agent.on_news = stop_if_done

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import tempfile
@@ -19,8 +18,10 @@ from gradwatch.core import endings, last_word, process
 from gradwatch.core.identity import identify
 from gradwatch.launch import stopping, workers
 from gradwatch.launch.autowatch import AutoWatch, Job
+from gradwatch.launch.siblings import Siblings
 from gradwatch.records import Ending, Status
 from gradwatch.sinks import letters
+from gradwatch.sinks.letters import Letter
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent
@@ -28,8 +29,9 @@ if TYPE_CHECKING:
 # It gets the statuses and the script's exit status, and returns the command's.
 Conclude = Callable[[Sequence[Status], int], int]
 
-# A script that calls os._exit may do so because something hangs, and so may the end of its watches.
-_OS_EXIT_SECONDS = 30.0
+# Once one rank has taken its steps, the others get this long on top of as long as it took. One may wait for ever.
+_GRACE_SECONDS = 20.0
+_POLL_SECONDS = 0.05
 _RANKS_UNWATCHED = "the ranks that the script started as subprocesses were not watched; launch it with torchrun"
 
 
@@ -45,9 +47,12 @@ class Supervisor:
         job.follow_workers()
         process.leave_finish_to_caller()
         self._auto = AutoWatch(self._welcome)
-        self._wrap_os_exit()
+        # Otherwise a script that ends so would get no summary, and would pass any gate.
+        stopping.before_os_exit(self._conclude_at_os_exit)
+        self._siblings = Siblings()
         if profile_steps:
-            start_thread(self._stop_with_workers, "gradwatch-profile")
+            stopping.prepare()
+            start_thread(self._stop_with_the_others, "gradwatch-profile")
 
     def script_ended(self, error: BaseException | None) -> None:
         endings.declare(error)
@@ -57,16 +62,15 @@ class Supervisor:
         if os.getpid() != self._job.root_pid:
             return status
         self._concluding.acquire()
-        return self._summarise(endings.of_process(), status, error)
+        return self._summarise(endings.of_process(), status, letters.read(self._job.mailbox), error)
 
-    def _summarise(self, own: Ending, status: int, error: BaseException | None = None) -> int:
+    def _summarise(self, own: Ending, status: int, theirs: Sequence[Letter], error: BaseException | None = None) -> int:
         self._auto.stop_finding()
-        theirs = letters.read(self._job.mailbox)
         shutil.rmtree(self._job.mailbox, ignore_errors=True)
         of_workers = workers.ending_of(theirs)
         ending = Ending(own.error or of_workers.error, (*of_workers.unseen, *self._unseen))
         process.finish(ending, error)
-        workers.amend_latest_log(theirs, ending)
+        workers.amend_logs(theirs, ending)
         statuses = [ending.applied_to(each) for each in (*self._auto.statuses(), *(each.status for each in theirs))]
         if not statuses and (self._job.first_log or (ending.error and read_variable("GRADWATCH_NOTIFY"))):
             last_word.tell_without_watch(ending, self._identity, read_settings(), self._job.first_log)
@@ -75,44 +79,45 @@ class Supervisor:
 
     def _welcome(self, agent: Agent) -> None:
         # Under a launcher, each rank has its own `gradwatch run` and speaks for itself.
-        if agent.identity.world_size > self._identity.world_size and not self._unseen and workers.has_unwatched_ranks():
+        may_have_started_ranks = agent.identity.world_size > self._identity.world_size
+        if may_have_started_ranks and self._job.profile_steps is None and workers.has_unwatched_ranks():
             self._unseen = (_RANKS_UNWATCHED,)
         self._job.welcome(agent, self._stop)
 
-    def _stop_with_workers(self) -> None:
-        workers.wait_for_a_stop(self._job.mailbox)
+    def _conclude_at_os_exit(self, status: int) -> int:
+        if not self._concluding.acquire(blocking=False):
+            return status
+        return self._summarise(endings.of_os_exit(status), status, letters.read(self._job.mailbox))
+
+    def _stop_with_the_others(self) -> None:
+        """Stops the job once a worker, or another rank, has taken its steps."""
+        while not (self._job.mailbox / workers.STOPPED).exists():
+            if self._siblings.has_one_stopped():
+                # A rank that steps is about to get there by itself.
+                if any(status.steps for status in self._auto.statuses()):
+                    time.sleep(self._grace_seconds() / 2)
+                break
+            time.sleep(_POLL_SECONDS)
         self._stop()
 
     def _stop(self) -> NoReturn:
         """Ends a profiled job whose steps have been taken."""
         status = 1
         try:
-            stopping.drop_signal_handlers()
+            stopping.hold_script()
             self._concluding.acquire()
-            workers.wait_for_the_others(self._job.mailbox, self._began)
-            status = self._summarise(Ending(), 0)
+            workers.wait_for_ranks(self._job.mailbox, self._grace_seconds())
+            stopping.freeze_descendants()
+            status = self._summarise(Ending(), 0, workers.as_stopped(letters.read(self._job.mailbox)))
             stopping.flush_output()
+            if self._siblings.has_one_stopped() and not any(each.steps for each in self._auto.statuses()):
+                # This rank does not step, and another has the profile.
+                status = 0
+            self._siblings.wait_for_all(self._grace_seconds())
         except Exception:
             traceback.print_exc()
         finally:
             stopping.exit_with_descendants(status)
 
-    def _wrap_os_exit(self) -> None:
-        """Otherwise a script that ends so would get no summary, and would pass any gate."""
-        real_exit = os._exit
-
-        def exit_late(status: int) -> NoReturn:
-            time.sleep(_OS_EXIT_SECONDS)
-            real_exit(status)
-
-        @functools.wraps(real_exit)
-        def exit_with_summary(status: int) -> NoReturn:
-            try:
-                if os.getpid() == self._job.root_pid and self._concluding.acquire(blocking=False):
-                    start_thread(functools.partial(exit_late, status), "gradwatch-exit")
-                    status = self._summarise(endings.of_os_exit(status), status)
-                    stopping.flush_output()
-            finally:
-                real_exit(status)
-
-        os._exit = exit_with_summary
+    def _grace_seconds(self) -> float:
+        return _GRACE_SECONDS + time.monotonic() - self._began

@@ -5,20 +5,19 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from gradwatch.core import last_word
 from gradwatch.interrupts import tolerating
-from gradwatch.records import Ending, verdict_of
-from gradwatch.sinks import letters
+from gradwatch.launch.stopping import is_alive
+from gradwatch.records import Ending
+from gradwatch.sinks import letters, runlog
 from gradwatch.sinks.letters import Letter
 
 # A worker leaves this file in the mailbox once it has taken the steps that were to be profiled.
 STOPPED = "stopped"
-# The others get this long to do so too, on top of as long as the first took. One may be waiting for it for ever.
-_GRACE_SECONDS = 20.0
 _POLL_SECONDS = 0.05
 
 
@@ -34,13 +33,31 @@ def ending_of(workers: Sequence[Letter]) -> Ending:
     return Ending(error, tuple(dict.fromkeys(unseen)))
 
 
-def amend_latest_log(workers: Sequence[Letter], ending: Ending) -> None:
-    """`gradwatch report` shows the latest run, which must not be clean if the job as a whole was not."""
-    if not workers or not (latest := workers[-1]).log:
-        return
-    ranks = [each.status for each in workers if each.status.identity.run == latest.status.identity.run]
-    if all(status.state == "finished" for status in ranks) and verdict_of(ranks) != "failed":
-        last_word.amend_log(Path(latest.log), latest.status, ending)
+def amend_logs(workers: Sequence[Letter], ending: Ending) -> None:
+    """Tells the workers' logs that the job has ended.
+
+    `gradwatch report` shows the latest run, which must not be clean if the job as a whole was not.
+    """
+    latest = [each for each in workers if each.status.identity.run == workers[-1].status.identity.run]
+    went_well = all(each.status.state == "finished" for each in latest)
+    for letter in workers:
+        if letter.log and letter.status.state != "running":
+            is_news = went_well and letter is workers[-1]
+            runlog.amend(Path(letter.log), ending.applied_to(letter.status) if is_news else letter.status)
+
+
+def as_stopped(workers: Sequence[Letter]) -> list[Letter]:
+    """Returns the letters once the profile has frozen the job. A worker that was still alive has done nothing wrong."""
+    stopped = []
+    for letter in workers:
+        if letter.status.state != "running" or not is_alive(letter.pid):
+            stopped.append(letter)
+        elif letter.status.steps or letter.status.identity.world_size > 1:
+            stopped.append(replace(letter, status=Ending().applied_to(letter.status)))
+        elif letter.log:
+            # It has nothing to show, and would hide the profile if it were the latest run.
+            Path(letter.log).unlink(missing_ok=True)
+    return stopped
 
 
 def has_unwatched_ranks() -> bool:
@@ -53,25 +70,14 @@ def has_unwatched_ranks() -> bool:
     return False
 
 
-def wait_for_a_stop(mailbox: Path) -> None:
-    while not (mailbox / STOPPED).exists():
+def wait_for_ranks(mailbox: Path, seconds: float) -> None:
+    """Waits until the ranks that step have taken their steps. They do so together, unlike other workers."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and any(map(_is_stepping_rank, letters.read(mailbox))):
         time.sleep(_POLL_SECONDS)
 
 
-def wait_for_the_others(mailbox: Path, began: float) -> None:
-    """Waits until each worker that trains has taken its steps. `began` is when the script did, by `monotonic`."""
-    now = time.monotonic()
-    deadline = now + _GRACE_SECONDS + (now - began)
-    while time.monotonic() < deadline:
-        workers = letters.read(mailbox)
-        is_training = any(each.status.state == "running" and _is_alive(each.pid) for each in workers)
-        if not is_training:
-            return
-        time.sleep(_POLL_SECONDS)
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
+def _is_stepping_rank(letter: Letter) -> bool:
+    status = letter.status
+    is_stepping = status.state == "running" and bool(status.steps or status.identity.rank == 0)
+    return is_stepping and status.identity.world_size > 1 and is_alive(letter.pid)

@@ -284,6 +284,11 @@ def _saved(optimizer: Optimizer) -> None:
         watcher.handle(watcher.saved, optimizer)
 
 
+def _loaded(optimizer: Optimizer) -> None:
+    for watcher in _watchers:
+        watcher.handle(watcher.surgery.state_loaded, optimizer)
+
+
 def _assigned(parameter: Tensor, old: Tensor) -> bool:
     # Inside a backward it is sharding's doing, and may be on a device's thread.
     if _graph_task() != -1 or _in_functorch() or _jit_trace():
@@ -304,7 +309,7 @@ def _update_patches() -> None:
             for probe, install in (("forward", _patch_forward), ("backward", _patch_backward), ("step", _patch_step)):
                 if not private.missing(probe):
                     install()
-            _undo.extend((loose_tensors.patch(), data_setter.patch(_assigned), saves.patch(_saved)))
+            _undo.extend((loose_tensors.patch(), data_setter.patch(_assigned), saves.patch(_saved, _loaded)))
         if _postponed:
             return
         if wanted and not _handles:

@@ -8,6 +8,7 @@ import dis
 import inspect
 import itertools
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType, FunctionType, ModuleType
 
@@ -30,12 +31,24 @@ def has_returned(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RETURN_VALUE", "RETURN_CONST")
 
 
+def has_raised(frame: FrameType) -> bool:
+    """Whether the frame ended at a `raise` of its own that names an error."""
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation] == "RAISE_VARARGS" and argument > 0
+
+
 def exit_raised_by(script: FrameType) -> SystemExit | None:
     """Returns the exit that a script's finished top-level frame raised itself, if the statement gives its status.
 
     No wrapper hears `raise SystemExit(1)`, or `sys.exit(main())`, which looks `exit` up before `main` attaches.
     """
-    call = _last_expression(script)
+    request = _exit_of(_last_expression(script))
+    # In a `finally` block, an exit with 0 may be hiding an error of which nothing is left.
+    is_doubtful = request is not None and not request.code and any(_tries_cleaned_up_by(script))
+    return None if is_doubtful else request
+
+
+def _exit_of(call: object) -> SystemExit | None:
     if call is SystemExit:
         return SystemExit()
     if not isinstance(call, _Call) or not _exits(call.function) or len(call.arguments) > 1:
@@ -49,16 +62,19 @@ def exit_raised_by(script: FrameType) -> SystemExit | None:
 def is_passing_through(error: BaseException) -> bool:
     """Whether the error that is being handled is in a `finally` block, and so has not been caught."""
     trace = error.__traceback__
-    if trace is None:
-        return False
-    frame = trace.tb_frame
+    return trace is not None and any(trace.tb_lineno in lines for lines in _tries_cleaned_up_by(trace.tb_frame))
+
+
+def _tries_cleaned_up_by(frame: FrameType) -> Iterator[range]:
+    """For each `finally` block that the frame's line is in, yields the lines of its statement that come before it."""
+    tree = None
     with tolerating(SyntaxError, ValueError, RecursionError):
-        for node in ast.walk(ast.parse("".join(source_lines(frame.f_code.co_filename)))):
-            if isinstance(node, ast.Try) and node.finalbody:
-                start, end = node.finalbody[0].lineno, node.end_lineno or 0
-                if node.lineno <= trace.tb_lineno < start <= frame.f_lineno <= end:
-                    return True
-    return False
+        tree = ast.parse("".join(source_lines(frame.f_code.co_filename)))
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Try) and node.finalbody:
+            start = node.finalbody[0].lineno
+            if start <= frame.f_lineno <= (node.end_lineno or 0):
+                yield range(node.lineno, start)
 
 
 def _last_expression(frame: FrameType) -> object:

@@ -1,4 +1,4 @@
-"""Hears of `optimizer.state_dict()`."""
+"""Hears of an optimizer's `state_dict()` and `load_state_dict()`."""
 
 import functools
 from collections.abc import Callable
@@ -10,20 +10,32 @@ from torch.optim import Optimizer
 from gradwatch.probes.dynamo import opaque, wrapper
 
 
-def patch(on_save: Callable[[Optimizer], None]) -> Callable[[], None]:
-    """Returns what undoes it. torch's own hook for this is stored on the optimizer."""
-    original, tell = Optimizer.state_dict, opaque(on_save)
+def patch(on_save: Callable[[Optimizer], None], on_load: Callable[[Optimizer], None]) -> Callable[[], None]:
+    """Returns what undoes it. torch's own hooks for these are stored on the optimizer."""
+    save, load = Optimizer.state_dict, Optimizer.load_state_dict
+    tell_of_save, tell_of_load = opaque(on_save), opaque(on_load)
 
-    @functools.wraps(original)
+    @functools.wraps(save)
     @wrapper
     def state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            tell(optimizer)
-        return original(optimizer, *args, **kwargs)
+            tell_of_save(optimizer)
+        return save(optimizer, *args, **kwargs)
+
+    @functools.wraps(load)
+    @wrapper
+    def load_state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        load(optimizer, *args, **kwargs)
+        if not is_compiling():
+            tell_of_load(optimizer)
+
+    patches = {"state_dict": (save, state_dict), "load_state_dict": (load, load_state_dict)}
 
     def restore() -> None:
-        if Optimizer.state_dict is state_dict:
-            Optimizer.state_dict = original  # type: ignore[method-assign]
+        for name, (original, ours) in patches.items():
+            if getattr(Optimizer, name) is ours:
+                setattr(Optimizer, name, original)
 
-    Optimizer.state_dict = state_dict  # type: ignore[method-assign, assignment]
+    for name, (_, ours) in patches.items():
+        setattr(Optimizer, name, ours)
     return restore

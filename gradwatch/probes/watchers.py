@@ -32,6 +32,8 @@ class Surgery(Protocol):
 
     def registered(self, step: Any, module: nn.Module, key: str, new: object) -> None: ...
 
+    def state_loaded(self, step: Any, optimizer: Optimizer) -> None: ...
+
 
 class Watcher(Protocol):
     """Each event goes through `handle`, on the thread that caused it, which puts that thread's step first.

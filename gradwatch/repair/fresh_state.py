@@ -41,7 +41,7 @@ def _build(optimizer: Optimizer, group: dict[str, Any], tensor: Tensor) -> Any:
 
 
 def _is_made_when_built(kind: type) -> bool:
-    """Whether its constructor, or a method that that calls, looks up `self.state[parameter]`."""
+    """Whether its constructor, or a method that that calls, puts a parameter into `self.state`."""
     classes = [each for each in reversed(kind.__mro__) if each not in (object, Optimizer)]
     methods = [
         (name, inspect.unwrap(each))
@@ -51,11 +51,12 @@ def _is_made_when_built(kind: type) -> bool:
     ]
     first = [method.__code__ for name, method in methods if name in ("__init__", "add_param_group")]
     called = [method.__code__ for name, method in methods if any(name in code.co_names for code in first)]
-    return any(map(_indexes_state, (*first, *called)))
+    return any(map(_fills_state, (*first, *called)))
 
 
-def _indexes_state(code: CodeType) -> bool:
+def _fills_state(code: CodeType) -> bool:
     return any(
-        (one.opname, one.argval) == ("LOAD_ATTR", "state") and following.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+        (one.opname, one.argval) == ("LOAD_ATTR", "state")
+        and (following.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) or following.argval in ("update", "setdefault"))
         for one, following in itertools.pairwise(dis.get_instructions(code))
     )

@@ -96,7 +96,7 @@ class Planner:
                     moved = (new for old, new in zip(stayed, in_order, strict=True) if new is not old)
                     self._said["reordered"] += (self.names[id(each)] for each in moved)
 
-    def apply(self, plan: Members) -> None:
+    def apply(self, plan: Members, have_rows_moved: bool) -> None:
         optimizer = plan.optimizer
         is_flat = isinstance(optimizer, torch.optim.LBFGS)
         changed = is_flat and any(
@@ -112,7 +112,11 @@ class Planner:
                 group["param_names"] = [(given | self.names | theirs)[id(tensor)] for tensor in tensors]
             # In place: L-BFGS, and users, keep the list itself.
             group["params"][:] = tensors
-        if is_flat and changed:
+        if is_flat and (changed or have_rows_moved) and any(optimizer.state.values()):
+            self._said["state_reset"] += (
+                self.names[id(each)] for each in tensors_in(optimizer) if id(each) in self.names
+            )
+        if is_flat and (changed or have_rows_moved):
             optimizer.state.clear()
             optimizer._numel_cache = None  # type: ignore[attr-defined]
 

@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from gradwatch.messages import say
 from gradwatch.probes import shapes
+from gradwatch.probes.holders import heap
+from gradwatch.probes.holders.places import Trail
 from gradwatch.probes.tensors import is_distributed, read_data, tensors_in, write_data
 from gradwatch.records import Repair, Shape
 from gradwatch.repair import copies, fresh_state, kept, schedulers, state
@@ -101,7 +103,7 @@ class _Plan:
         self._states = [
             entry
             for members in self._members
-            for optimizer in (members.optimizer, *wrappers.get(id(members.optimizer.param_groups[0]), ()))
+            for optimizer in (members.optimizer, *wrappers.get(id(members.optimizer), ()))
             for entry in self._plan_states(optimizer, members)
         ]
         self._stateless = [entry for members in self._members for entry in self._plan_stateless(members)]
@@ -123,7 +125,8 @@ class _Plan:
                 _release(tensor)
                 said["graphs_released"].append(name)
         while self._members:
-            self._planner.apply(self._members.pop())
+            members = self._members.pop()
+            self._planner.apply(members, any(map(self.survivors.has_moved, tensors_in(members.optimizer))))
         while self._states:
             optimizer, old, heirs = self._states.pop()
             held = optimizer.state.pop(old, {})
@@ -180,14 +183,24 @@ def _has_state(optimizer: Optimizer, tensor: Tensor) -> bool:
 
 
 def _wrappers_with_state(run: Subject) -> dict[int, list[Optimizer]]:
-    """Finds those such as Lookahead, with their own state and an optimizer's groups, by the first group's id."""
+    """Finds those such as Lookahead, which hold an optimizer and a `state` of their own, by that optimizer's id."""
     states = {id(optimizer.state) for _, optimizer in run.optimizers.live()}
-    wrappers = defaultdict[int, list[Optimizer]](list)
-    with run.search.search() as search:
+    wrappers = defaultdict[int, list[Any]](list)
+
+    def look(trail: Trail, layout: heap.Layout) -> None:
+        if not (layout.container or layout.is_module):
+            consider(trail.value, dict(heap.attributes(trail.value, layout)))
+
+    def consider(wrapper: object, attributes: Mapping[str, Any]) -> None:
+        own = attributes.get("state")
+        if issubclass(type(own), dict) and id(own) not in states:
+            for inner in (each for each in attributes.values() if issubclass(type(each), Optimizer)):
+                states.add(id(own))
+                wrappers[id(inner)].append(wrapper)
+
+    with run.search.search(on_object=look) as search:
         for each in search.optimizers:
-            own, groups = vars(each).get("state"), vars(each).get("param_groups")
-            if isinstance(own, dict) and id(own) not in states and isinstance(groups, list) and groups:
-                wrappers[id(groups[0])].append(each)
+            consider(each, vars(each))
     return wrappers
 
 

@@ -1,5 +1,6 @@
 """Cuts one parameter's optimizer state to its new rows, where it understands that state."""
 
+import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -58,19 +59,25 @@ def fits(optimizer: Optimizer, state: object, shape: Shape) -> bool:
 
 def can_follow(optimizer: Optimizer, state: State, group: dict[str, Any], old_shape: Shape, found: Rows) -> bool:
     """Whether state that fits the old shape is right for these rows once it has been cut like them."""
-    tensors = {key for key, value in state.items() if isinstance(value, Tensor) and not _is_number(key, value)}
-    is_torchs = any(kind.__module__.startswith("torch.optim.") for kind in type(optimizer).__mro__[:-2])
+    tensors = _tensor_keys(state)
+    # A subclass with a step of its own may mean anything by the same names.
+    is_torchs = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
     if found and not is_torchs:
-        # A preconditioner is square, and so has the shape of a square weight. A whole number may be a size.
-        is_square = len(old_shape) == 2 and old_shape[0] == old_shape[1]
+        # A whole number may be a size.
         numbers = {value for key, value in state.items() if type(value) is int and key != "step"}
-        if (is_square and tensors - _BY_ELEMENT) or numbers & {*old_shape, math.prod(old_shape)}:
+        if _may_be_preconditioner(state, old_shape) or numbers & {*old_shape, math.prod(old_shape)}:
             return False
     if not tensors or all(bool((sources >= 0).all()) for sources in found.values()):
         return True
     # What new rows start from is known only of torch's own state. Adafactor's variance decays by the count of steps.
     is_known = is_torchs and tensors <= _BY_ELEMENT
     return is_known and ("exp_avg_sq" not in tensors or _overshoot(state, group) <= _MOST_OVERSHOOT)
+
+
+def was_cut_already(optimizer: Optimizer, state: Any, old_shape: Shape, new_shape: Shape) -> bool:
+    """Whether the state plainly has the shape that its parameter is only now getting."""
+    has_new_shape = fits(optimizer, state, new_shape) and not fits(optimizer, state, old_shape)
+    return has_new_shape and not _may_be_preconditioner(state, new_shape)
 
 
 def hand_over(optimizer: Optimizer, state: State, heir: Heir) -> bool:
@@ -99,6 +106,15 @@ def _overshoot(state: State, group: dict[str, Any]) -> float:
         return float((1 - beta**steps) / (1 - beta ** (taken + steps)))
 
     return max(filled(first, steps) / math.sqrt(filled(second, steps)) for steps in range(1, _STEPS_OF_OVERSHOOT))
+
+
+def _may_be_preconditioner(state: State, shape: Shape) -> bool:
+    """That is square, and so has the shape of a square weight."""
+    return len(shape) == 2 and shape[0] == shape[1] and not _tensor_keys(state) <= _BY_ELEMENT
+
+
+def _tensor_keys(state: State) -> set[object]:
+    return {key for key, value in state.items() if isinstance(value, Tensor) and not _is_number(key, value)}
 
 
 def _is_number(key: object, value: Tensor) -> bool:

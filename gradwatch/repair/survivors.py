@@ -41,6 +41,10 @@ class Survivors:
         for index, tensor in enumerate(parameters):
             self._cuts.settle_doubts(tensor, parameters[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS])
 
+    def has_moved(self, tensor: Tensor) -> bool:
+        """Whether its rows have been cut or reordered since the last update and the last repair."""
+        return bool(self._unrepaired(self._cuts.of(tensor)))
+
     def are_in_order(self, optimizer: Optimizer, name: str, tensor: Tensor) -> bool:
         """Whether the state of a parameter that is still the model's can stay as it is."""
         if any(shapes.state_misfits(optimizer, {name: tensor}, {name: self._former_shapes(name, tensor)})):
@@ -70,7 +74,7 @@ class Survivors:
         shape = next((each for each in candidates if state.fits(optimizer, held, each)), None)
         if held is None or shape is None:
             return None
-        if id(new) in self._given:
+        if id(new) in self._given and not self._is_last_of_several(optimizer, old, new):
             found: Rows | None = self.as_given(name, new, shape)
         else:
             found = None if self._is_in_doubt(name, new) else self._as_heard(optimizer, old, new, shape)
@@ -101,6 +105,12 @@ class Survivors:
     def _former_shapes(self, name: str, tensor: Tensor) -> list[Shape]:
         return [*self._models.former_shapes.get(name, ()), *(cut.old_shape for cut in self._cuts.of(tensor))]
 
+    def _is_last_of_several(self, optimizer: Optimizer, old: Tensor, new: Tensor) -> bool:
+        """Whether `kept` describes just the last of several cuts that were heard, such as a cut after a sort."""
+        unseen = self._unseen_by_state(optimizer, old, self._cuts.of(new))
+        last = unseen[-1].rows if len(unseen) > 1 else None
+        return isinstance(last, dict) and kept.describes(self._given[id(new)], last)
+
     def _as_heard(self, optimizer: Optimizer, old: Tensor, new: Tensor, shape: Shape) -> Rows | None:
         cuts = self._cuts.of(new)
         if unseen := self._unseen_by_state(optimizer, old, cuts):
@@ -123,7 +133,13 @@ class Survivors:
 
     def _unseen_by_state(self, optimizer: Optimizer, old: Tensor, cuts: Sequence[Cut]) -> list[Cut]:
         """Returns the cuts from the first at which the state of `old` was as it is now."""
-        pending = [(index, cut.states) for index, cut in enumerate(cuts) if cut.source == id(old) and cut.states]
+        held = optimizer.state.get(old)
+        pending = [
+            (index, cut.states)
+            for index, cut in enumerate(cuts)
+            if cut.source == id(old) and cut.states
+            if not state.was_cut_already(optimizer, held, cut.old_shape, cut.new_shape)
+        ]
         now = fingerprint(shapes.state_tensors(optimizer, old)) if pending else None
         start = next((index for index, states in pending if states.get(id(optimizer)) == now), None)
         return [] if start is None else list(cuts[start:])

@@ -14,6 +14,7 @@ from gradwatch.report.recording import Recording
 _CLOCK_SKEW_SECONDS = 120
 # A damaged header can have any world size.
 _MOST_RANKS = 2**20
+NO_LOG = "there is no log from"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _noting_absent_ranks(job: list[Recording]) -> list[Recording]:
     statuses = [recording.status for recording in job]
     world_size = min(max(status.identity.world_size for status in statuses), _MOST_RANKS)
     if absent := sorted(set(range(world_size)).difference(_ranks(statuses))):
-        note = f"there is no log from {rank_list(absent)}"
+        note = f"{NO_LOG} {rank_list(absent)}"
         # A log with no warning shows that log_dir was given.
         if all(any(finding.severity != "info" for finding in status.findings) for status in statuses):
             note += "; without log_dir, a rank with no warning writes none"

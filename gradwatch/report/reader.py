@@ -23,6 +23,9 @@ _WHY_NONE = "A healthy run leaves a log only if it is given --log-dir or log_dir
 # A line that is still recognisably one of these, and has swallowed no other, has no bearing on the verdict.
 _HARMLESS = re.compile(r'\{\s*"type":\s*"(step|change|round|profile|peak_profile)"(?!.*"type")')
 _END_UNSEEN = "the process went on after the watch had ended, and the log does not say how it ended"
+_LAUNCHER_UNSEEN = "this worker ended well, and the script that started it was killed, or did not say how it ended"
+# The end of a log's name, with the time at which its watch began.
+_LOG_NAME = re.compile(r"-(\d{8}-\d{6})-rank\d+-[0-9a-f]{6}\.jsonl$")
 
 
 class LogError(ValueError):
@@ -38,6 +41,7 @@ class _Process:
 @dataclass(frozen=True)
 class _Stamp:
     time: float
+    launcher_pid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,25 @@ def read_logs(paths: Iterable[Path], problems: list[str]) -> list[Recording]:
         if len(refusals) == len(files):
             raise LogError("\n".join(refusals))
         problems += [f"skipped: {refusal}" for refusal in refusals]
+        _note_later_refusal(files, recordings)
     return list(recordings.values())
+
+
+def _note_later_refusal(files: list[Path], recordings: dict[Path, Recording]) -> None:
+    """The latest run that can be read must not pass for the latest run, if the log of a later one is damaged."""
+    times = {file.resolve(): match[1] for file in files if (match := _LOG_NAME.search(file.name))}
+    read, refused = times.keys() & recordings.keys(), times.keys() - recordings.keys()
+    if read and refused:
+        latest, damaged = (
+            max(read, key=lambda file: recordings[file].status.identity.started),
+            max(refused, key=times.__getitem__),
+        )
+        if times[damaged] >= times[latest]:
+            status = recordings[latest].status
+            unseen = (*status.unseen, f"a later log, {damaged.name}, cannot be read")
+            recordings[latest] = dataclasses.replace(
+                recordings[latest], status=dataclasses.replace(status, unseen=unseen)
+            )
 
 
 def read_log(path: Path, problems: list[str]) -> Recording:
@@ -105,10 +127,10 @@ def read_log(path: Path, problems: list[str]) -> Recording:
             lost += not _HARMLESS.match(line)
     if damage:
         problems.append(f"{path}: skipped {count(len(damage), 'damaged line')} ({damage[0]})")
-    return _with_unseen(history.recording(path), lost, history.verdict)
+    return _with_unseen(history.recording(path), lost, history.verdict, history.launcher_pid)
 
 
-def _with_unseen(recording: Recording, lost_lines: int, written_verdict: object) -> Recording:
+def _with_unseen(recording: Recording, lost_lines: int, written_verdict: object, launcher_pid: int | None) -> Recording:
     """Notes what keeps a log from showing that its job was clean."""
     status = recording.status
     unseen = list(status.unseen)
@@ -119,6 +141,8 @@ def _with_unseen(recording: Recording, lost_lines: int, written_verdict: object)
     # A job that is still running is not partial for that.
     if status.job_goes_on and not recording.is_alive():
         unseen.append(_END_UNSEEN)
+    if launcher_pid and status.state == "finished" and not dataclasses.replace(recording, pid=launcher_pid).is_alive():
+        unseen.append(_LAUNCHER_UNSEEN)
     return dataclasses.replace(recording, status=dataclasses.replace(status, unseen=tuple(unseen), job_goes_on=False))
 
 
@@ -162,6 +186,7 @@ class _History:
     def __init__(self, identity: Identity, process: _Process) -> None:
         # As the last status line has it.
         self.verdict: object = None
+        self.launcher_pid: int | None = None
         self._status = Status(identity)
         self._identity = dataclasses.asdict(identity)
         self._process = process
@@ -188,7 +213,7 @@ class _History:
             case "status":
                 self._updated = max(self._updated, decode(_Stamp, data).time)
                 self._status = decode(Status, {**data, "identity": self._identity})
-                self.verdict = data.get("verdict")
+                self.verdict, self.launcher_pid = data.get("verdict"), decode(_Stamp, data).launcher_pid
             case "profile" | "peak_profile" as kind:
                 self._profiles[kind] = decode(Profile, data)
             case None:

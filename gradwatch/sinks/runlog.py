@@ -35,6 +35,9 @@ OPEN_SECONDS = 1.0
 # A profile can have a thousand modules, and is renewed on every sampled step.
 PROFILE_SECONDS = 60.0
 
+# Set in a worker of `gradwatch run`, which adds a last status to the worker's log when the whole job ends.
+launcher_pid: int | None = None
+
 
 class RunLog:
     def __init__(self, source: Source, settings: Settings, guard: Guard) -> None:
@@ -238,7 +241,8 @@ def _status_line(status: Status) -> bytes:
     fields = encode(dataclasses.replace(status, log_dir=None, **elsewhere))
     del fields["identity"]
     verdict = {} if status.state == "running" else {"verdict": verdict_of([status])}
-    return line("status", {"time": time.time(), **fields, **verdict})
+    launcher = {"launcher_pid": launcher_pid} if launcher_pid else {}
+    return line("status", {"time": time.time(), **fields, **verdict, **launcher})
 
 
 def _file_name(identity: Identity) -> str:

@@ -36,7 +36,7 @@ class Cut:
     states: Mapping[int, object] | None = field(default_factory=dict)
     # The same tensor has its values in another order, or has unrelated ones.
     reorders: bool = False
-    # That was done in place, and showed only in its values.
+    # Where its rows went is unknown: only their values show that they have moved.
     is_unheard: bool = False
 
 
@@ -73,8 +73,14 @@ class Cuts:
         self.order.restart(new, cut.step - 1)
 
     def append(self, tensor: Tensor, cut: Cut) -> None:
-        """Adds a cut whose rows need no matching."""
-        self.put(tensor, [*self._before(cut), cut])
+        """Adds a cut that keeps the shape, unless it only undoes the last, as after a swap with an average."""
+        earlier = self._before(cut)
+        last = earlier[-1] if earlier else None
+        is_put_back = last and last.reorders and last.step == cut.step and last.states == cut.states
+        if last and is_put_back and last.old_values and cut.old_values != last.old_values == checksum(tensor):
+            self.put(tensor, earlier[:-1])
+        else:
+            self.put(tensor, [*earlier, cut])
         self.order.restart(tensor, cut.step - 1)
 
     def put(self, tensor: Tensor, cuts: list[Cut]) -> None:
@@ -104,6 +110,7 @@ class Cuts:
         # Frequent changes are pruning after all.
         self._steps = {}
         data_setter.trust_no_line()
+        self.order.start_again()
 
     def settle_doubts(self, tensor: Tensor, neighbours: Sequence[Tensor]) -> None:
         cuts = self.of(tensor)

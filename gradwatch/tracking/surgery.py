@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradwatch.probes import frames, rows, shapes
-from gradwatch.probes.tensors import is_distributed, is_tensor
-from gradwatch.probes.values import may_read
+from gradwatch.probes.tensors import is_distributed, is_tensor, tensors_in
+from gradwatch.probes.values import checksum, may_read
 from gradwatch.tracking.cuts import Cut, fingerprint
 from gradwatch.tracking.models import Models
 from gradwatch.tracking.optimizers import Optimizers
@@ -37,10 +38,18 @@ class Surgery:
         if found is None and not are_unrelated(old, new):
             return False
         self.notice_unheard_reorder(step.number, parameter, old)
-        if any(self._models.cuts.order.is_state_replaced(id(parameter), state) for _, state in self._states(parameter)):
-            found = None
-        self.note_reorder(step.number, parameter, old, found)
+        order, states = self._models.cuts.order, self._states(parameter)
+        is_edited = any(order.is_state_edited(id(parameter), state, step.number - 1) for _, state in states)
+        self.note_reorder(step.number, parameter, old, None if is_edited else found, is_unheard=found is None)
         return found is not None
+
+    def state_loaded(self, step: Step, optimizer: Optimizer) -> None:
+        """The optimizer has state from a checkpoint, which is in the order that its parameters have now."""
+        order = self._models.cuts.order
+        for tensor in tensors_in(optimizer):
+            if self.follows(tensor) and shapes.state_tensors(optimizer, tensor):
+                order.restart(tensor, step.number - 1)
+        order.start_again()
 
     def registered(self, step: Step, module: nn.Module, key: str, new: object) -> None:
         """Just before the assignment."""
@@ -69,10 +78,17 @@ class Surgery:
             shape,
             found,
             position,
+            old_values=checksum(old),
             states=self._fingerprints(parameter),
             reorders=True,
             is_unheard=is_unheard,
         )
+        self._models.cuts.append(parameter, cut)
+
+    def note_doubt(self, step: int, parameter: Tensor) -> None:
+        """Has its optimizer state reset, with no sign that its rows have moved. Copies still follow it."""
+        shape = tuple(parameter.shape)
+        cut = Cut(step, id(parameter), shape, shape, None, states=self._fingerprints(parameter))
         self._models.cuts.append(parameter, cut)
 
     def _note(self, step: int, source: Tensor, old: Tensor, new: Tensor) -> None:

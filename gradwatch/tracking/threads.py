@@ -11,6 +11,11 @@ def note_training(thread: threading.Thread) -> None:
     _training.add(weakref.ref(thread, _training.discard))
 
 
+def training_threads() -> list[threading.Thread]:
+    threads = (reference() for reference in _training.copy())
+    return [thread for thread in threads if thread is not None and thread.is_alive()]
+
+
 def alone() -> bool:
-    here, threads = threading.current_thread(), (reference() for reference in _training.copy())
-    return not any(thread is not None and thread is not here and thread.is_alive() for thread in threads)
+    here = threading.current_thread()
+    return all(thread is here for thread in training_threads())

@@ -12,19 +12,28 @@ import gradwatch
 from gradwatch.cli import main
 from gradwatch.probes import graph
 from tests.kit import loss_of, mlp
-from tests.launch.launch import run_forked, write
+from tests.launch.launch import python, run_forked, write
 from tests.report.samples import VERSION_1, Run, save
 from tests.support import needs_saved_tensors, wait_for
 
 SCRIPT = """
-    import atexit, os, signal, subprocess, sys, threading, torch
+    import atexit, os, signal, subprocess, sys, threading, time, torch
     from torch import nn
 
     def block(width):
         return nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, 32))
 
+    def is_stopping():
+        return sys.modules["gradwatch.launch.stopping"]._is_stopping
+
     def save(*_):
         open(f"{folder}/saved", "w").close()
+
+    def write_slowly():
+        with open(f"{folder}/model.pt", "wb") as file:
+            begun.set()
+            time.sleep(2)
+            file.write(b"whole")
 
     def train(*_):
         try:
@@ -40,6 +49,9 @@ SCRIPT = """
         model = nn.Sequential(*(block(128 if (index, way) == (2, "wide") else 64) for index in range(4)))
         opt = torch.optim.Adam(model.parameters())
         for step in range({"short": 2, "idle": 0, "whole": 8}.get(way, 10**9)):
+            if (way, step) == ("saving", 4):
+                threading.Thread(target=write_slowly).start()
+                begun.wait()
             try:
                 print("step", step)
                 opt.zero_grad()
@@ -51,10 +63,11 @@ SCRIPT = """
                     raise
 
     way, folder = sys.argv[1], os.getcwd()
+    begun = threading.Event()
     atexit.register(save)
     signal.signal(signal.SIGTERM, save)
     if way == "program":
-        open(f"{subprocess.Popen(['sleep', '600']).pid}.pid", "w").close()
+        subprocess.run("sleep 600 & touch $!.pid", shell=True)
     os.chdir("/")
     if way == "producer":
         threading.Thread(target=threading.Event().wait).start()
@@ -63,6 +76,12 @@ SCRIPT = """
             torch.multiprocessing.start_processes(train, nprocs=1 + (way == "ranks"), start_method="fork")
         elif way == "pool":
             torch.multiprocessing.get_context("fork").Pool(1).map(train, range(2))
+        elif way == "impatient":
+            torch.multiprocessing.start_processes(train, start_method="fork", join=False)
+            # It goes on as soon as it sees the profile stop the job.
+            while not is_stopping():
+                time.sleep(0.001)
+            time.sleep(0.1)
         elif way == "thread":
             (thread := threading.Thread(target=train)).start()
             thread.join()
@@ -72,7 +91,19 @@ SCRIPT = """
         save()
         print("cleaned up")
 """
-STOPPED = ("plain", "stubborn", "worker", "ranks", "pool", "thread", "producer", "loader", "program")
+STOPPED = (
+    "plain",
+    "stubborn",
+    "worker",
+    "ranks",
+    "pool",
+    "thread",
+    "producer",
+    "loader",
+    "program",
+    "saving",
+    "impatient",
+)
 WAYS = (*STOPPED, "again", "wide", "short", "idle", "fails", "whole")
 
 
@@ -133,6 +164,33 @@ def test_a_script_that_is_stopped_saves_nothing_and_leaves_nothing_running(runs,
     wait_for(lambda: not any(map(is_running, (runs / way).glob("*.pid"))))
     assert not (runs / way / "saved").exists()
     assert compare(capsys, runs / "plain", runs / way, "--max-growth", "1000")[0] == 0
+
+
+def test_a_checkpoint_that_is_being_written_is_finished(runs):
+    assert (runs / "saving" / "model.pt").read_bytes() == b"whole"
+
+
+RANKS = """
+    import torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    model = torch.nn.Linear(4, 1)
+    opt = torch.optim.SGD(model.parameters())
+    try:
+        while True:
+            if dist.get_rank() == 0:
+                model(torch.ones(2, 4)).sum().backward()
+                opt.step()
+            dist.broadcast(model.weight.data, 0)
+    finally:
+        open("saved", "w").close()
+"""
+
+
+def test_a_rank_that_does_not_step_stops_with_the_others():
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    done = python(*launcher, "-m", "gradwatch", "profile", write("train.py", RANKS))
+    assert done.returncode == 0 and "peak" in done.stdout and not Path("saved").exists(), done.stderr
 
 
 @pytest.mark.parametrize(("way", "steps"), [("whole", 8), ("short", 2)])

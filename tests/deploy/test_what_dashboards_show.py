@@ -94,11 +94,6 @@ RUNS = {
         "not watched: its end was not seen",
         "yellow",
     ),
-    "first trial": (
-        [Rank("first trial", ends=90, last_state="finished", fields={"job_goes_on": True}, process=8)],
-        "finished clean",
-        "blue",
-    ),
     "second trial": ([Rank("second trial", starts=60, process=8)], "running", "green"),
     "pushed": ([Rank("pushed", starts=900, pushes=True)], "running", "green"),
     "older torch": ([Rank("older torch", fields={"probes": (("saved_tensors", False),)})], "running", "green"),
@@ -111,6 +106,11 @@ RUNS = {
     "large": (list(sharing_a_host("large", 470 * GiB, 32)), "running", "green"),
     "older agent": (list(sharing_a_host("older agent", None, 4)), "running", "green"),
     "finished": ([Rank("finished", ends=300, last_state="finished")], "finished clean", "blue"),
+    "first trial": (
+        [Rank("first trial", ends=90, last_state="finished", fields={"job_goes_on": True}, process=8)],
+        "finished clean",
+        "blue",
+    ),
     "finished, pushed": (
         [Rank("finished, pushed", ends=300, last_state="finished", pushes=True)],
         "finished clean",

@@ -100,6 +100,8 @@ ENDINGS = {
     "a thread's other task raises": lambda: in_thread_pool(train, fail),
     "a step while it unwinds": lambda: unwinding(lambda: sys.exit(1), train),
     "exit(0) while it unwinds": lambda: unwinding(fail, lambda: sys.exit(0)),
+    "exit(2) while it exits with 0": lambda: unwinding(lambda: sys.exit(0), lambda: raise_exit(2)),
+    "a thread exits with 0 while it unwinds": lambda: in_thread(lambda: unwinding(fail, lambda: sys.exit(0))),
     "a caught error": lambda: caught(fail, tuple),
     "a caught exit": lambda: caught(lambda: sys.exit(1), lambda: raise_exit(0)),
 }
@@ -139,12 +141,27 @@ def in_executor(end):
         pool.submit(watched, end)
 
 
+def while_handling(work):
+    try:
+        fail()
+    except OSError:
+        work()
+
+
 WORKERS = {
     "a worker returns": lambda: in_worker(tuple),
     "a worker raises": lambda: in_worker(fail),
     "a worker is killed": lambda: in_worker(die),
     "a pool's task returns": lambda: in_pool(tuple),
     "a pool's task raises": lambda: in_pool(fail),
+    "a worker calls os._exit(1)": lambda: in_worker(lambda: os._exit(1)),
+    "a pool's task returns, in an except block": lambda: while_handling(lambda: in_pool(tuple)),
+    "an executor's task returns, in an except block": lambda: while_handling(lambda: in_executor(tuple)),
+    "a thread that watched raises": lambda: (
+        thread := threading.Thread(target=watched, args=[fail]),
+        thread.start(),
+        thread.join(),
+    ),
     "an executor's task raises": lambda: in_executor(fail),
 }
 if ending in WORKERS:

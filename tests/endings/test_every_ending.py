@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gradwatch.cli import main
+from gradwatch.probes.graph import READS_SAVED
 from tests.launch.launch import run_forked
 from tests.sinks.parts import samples
 from tests.sinks.servers import http_server
@@ -36,6 +37,8 @@ ENDINGS = {
     "a thread's other task raises": (0, "clean"),
     "a step while it unwinds": (1, "failed"),
     "exit(0) while it unwinds": (0, "failed"),
+    "exit(2) while it exits with 0": (2, "partial failed failed failed"),
+    "a thread exits with 0 while it unwinds": (0, "failed"),
     "a caught error": (0, "clean"),
     "a caught exit": (0, "partial clean clean clean"),
     "a worker returns": (0, "clean"),
@@ -43,6 +46,9 @@ ENDINGS = {
     "a worker is killed": (0, "unfinished"),
     "a pool's task returns": (0, "clean"),
     "a pool's task raises": (0, "failed"),
+    "a worker calls os._exit(1)": (0, "unfinished unfinished unfinished failed"),
+    "a pool's task returns, in an except block": (0, "clean"),
+    "an executor's task returns, in an except block": (0, "clean"),
     "an executor's task raises": (0, "failed"),
 }
 # The same, where the ending comes after a `with` block.
@@ -53,6 +59,7 @@ AFTER_THE_WATCH = {
     "SIGKILL": (-9, "partial"),
     "a worker raises": (0, "failed"),
     "a worker is killed": (0, "clean"),
+    "a thread that watched raises": (0, "failed"),
 }
 CASES = {
     f"{way}, {ending}": ([way, ending], status, (verdicts.split() * 4)[column])
@@ -105,9 +112,8 @@ def test_every_output_agrees(outcomes, capsys, name):
     assert f'"verdict":"{verdict}"' in Path("page.html").read_text()
     assert pushed_verdict(pushes) == verdict
     clean = outcomes["attach, return"][0] / "logs"
-    assert main(["compare", str(clean), str(folder / "logs"), "--max-growth", "1000"]) == (
-        0 if verdict == "clean" else 2
-    )
+    passes = verdict == "clean" and READS_SAVED
+    assert main(["compare", str(clean), str(folder / "logs"), "--max-growth", "1000"]) == (0 if passes else 2)
 
     if way == "run" and status >= 0:
         # The parent knows that a worker whose log stops short has gone.

@@ -39,6 +39,8 @@ LAST_LINES = {
     "status = main_with_status(); raise SystemExit(status)": "clean",
     "train(); raise SystemExit": "clean",
     "train(); raise SystemExit('diverged')": "failed",
+    "try:\n    train(); 1 / 0\nfinally:\n    raise SystemExit(0)": "partial",
+    "try:\n    train(); sys.exit(0)\nexcept SystemExit:\n    raise SystemExit('no checkpoint')": "failed",
     "train().detach(); sys.exit(1)": "failed",
     "train().detach(); sys.exit(0)": "clean",
     "from sys import exit; train(); exit(2)": "failed",
@@ -51,6 +53,12 @@ UNDER_RUN = {
     os.environ.update(WORLD_SIZE="2", RANK="0")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={**os.environ, "LOCAL_RANK": "1"}):
         train(attach=False)
+    """,
+    "killed after a worker": """
+    import multiprocessing
+    (worker := multiprocessing.get_context("fork").Process(target=train)).start()
+    worker.join()
+    os.kill(os.getpid(), 9)
     """,
     "a sweep": """
     train("first").detach()
@@ -83,7 +91,12 @@ def test_an_exit_that_no_wrapper_hears_is_read_from_the_last_statement(folders, 
 
 @pytest.mark.parametrize(
     ("name", "status", "verdict"),
-    [("killed before a model", -9, "unfinished"), ("nothing trains", 4, "unwatched"), ("other ranks", 4, "partial")],
+    [
+        ("killed before a model", -9, "unfinished"),
+        ("killed after a worker", -9, "partial"),
+        ("nothing trains", 4, "unwatched"),
+        ("other ranks", 4, "partial"),
+    ],
 )
 def test_the_gate_and_the_log_of_a_run_that_was_not_seen(folders, capsys, name, status, verdict):
     assert int((folders[name] / "status").read_text()) == status
@@ -160,6 +173,15 @@ def test_a_damaged_log_is_clean_only_if_no_finding_can_be_lost(capsys, kind, dam
     lines = log.read_text().splitlines()
     log.write_text("".join((damage(line) if json.loads(line)["type"] == kind else line) + "\n" for line in lines))
     assert report(capsys, "logs")["verdict"] == verdict
+
+
+def test_an_older_run_does_not_stand_in_for_a_later_one_that_cannot_be_read(capsys):
+    for run in ("older", "later"):
+        with gradwatch.attach(model := mlp(), run=run, log_dir="logs"):
+            train(model, torch.optim.SGD(model.parameters()), 3)
+    (log,) = Path("logs").glob("later*.jsonl")
+    log.write_text(log.read_text()[20:])
+    assert report(capsys, "logs")["verdict"] == "partial"
 
 
 def test_a_probe_that_our_own_errors_turned_off_leaves_the_run_partial(monkeypatch, request):

@@ -60,7 +60,7 @@ class Nested(Plain):
         return sum(history)
 
 
-class Lookahead(Optimizer):
+class Lookahead:
     """A wrapper, with state of its own."""
 
     def __init__(self, params):

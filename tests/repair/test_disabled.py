@@ -1,5 +1,6 @@
 """GRADWATCH_DISABLE turns off the watching, and resync() still mends."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 
 import gradwatch
-from tests.kit import mlp, replace_units, slice_units, train
+from tests.kit import mlp, replace_units, slice_units, step, train
 from tests.repair.test_resync import KEEP, every_parameter_trains, moments
+from tests.support import needs_output_shapes
 
 
 @pytest.fixture(autouse=True)
@@ -52,19 +54,37 @@ def test_every_parameter_trains_on(way, change, groups):
         assert sum(len(group["params"]) for group in opt.param_groups) == len(list(model.parameters()))
 
 
-@pytest.mark.parametrize("is_sorted_first", [False, True])
-def test_state_is_carried_only_where_no_assignment_can_have_been_missed(is_sorted_first):
+def test_state_is_reset_since_a_reorder_would_not_have_been_heard():
     model = mlp()
     opt = torch.optim.Adam(model.parameters())
     watch = gradwatch.attach(model, opt)
     train(model, opt, 3)
-    old = moments(model, opt)
-    if is_sorted_first:
-        slice_units(model, torch.randperm(12))
+    slice_units(model, torch.randperm(12))
     replace_units(model, KEEP)
-    done = watch.resync()
-    assert len(done.state_reset if is_sorted_first else done.state_carried) == 3
-    assert is_sorted_first or torch.equal(moments(model, opt)["body.weight"], old["body.weight"][KEEP])
+    assert len(watch.resync().state_reset) == 3
+
+
+def test_the_graph_of_the_last_loss_is_released_with_no_attach():
+    needs_output_shapes()
+    model = mlp()
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    loss = step(model, opt)
+    slice_units(model, KEEP)
+    assert len(gradwatch.resync().graphs_released) == 3
+    assert every_parameter_trains(model, opt) and loss.grad_fn
+
+
+def test_a_parameter_in_no_module_keeps_its_place():
+    model, scale = mlp(), nn.Parameter(torch.ones(2))
+    opt = torch.optim.Adam([*list(model.parameters())[:-1], scale])
+    train(model, opt, 2)
+    assert not gradwatch.resync() and opt.param_groups[0]["params"][-1] is scale
+
+
+def test_an_optimizer_whose_model_has_gone_is_not_given_another():
+    teacher = mlp()
+    opt = torch.optim.Adam(copy.deepcopy(teacher).parameters())
+    assert not gradwatch.resync() and opt
 
 
 def test_kept_carries_state_through_a_cut_that_nobody_heard():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradwatch
-from tests.kit import mlp, replace_units, slice_units, train
+from tests.kit import loss_of, mlp, replace_units, slice_units, train
 from tests.repair import optimizers
 from tests.support import cases
 
@@ -187,6 +187,70 @@ def test_state_that_was_sorted_by_hand_is_not_sorted_again(watched, is_first):
     opt.state[weight].update(by_hand)
     done = watch.resync()
     assert (done.state_carried, done.state_reset) == ((), ("body.weight",) if is_first else ())
+
+
+def test_state_that_was_sorted_by_hand_in_place_is_not_sorted_again(watched):
+    model, opt, watch = watched
+    train(model, opt, 7)
+    weight, order = model.body.weight, torch.randperm(12)
+    for key in ("exp_avg", "exp_avg_sq"):
+        opt.state[weight][key].copy_(opt.state[weight][key][order])
+    weight.data = weight.data[order]
+    assert watch.resync().state_reset == ("body.weight",)
+
+
+def test_state_that_was_cut_by_hand_first_is_left_alone(watched):
+    model, opt, watch = watched
+    train(model, opt, 3)
+    bias = model.head.bias
+    opt.state[bias].update({key: opt.state[bias][key][:1] for key in ("exp_avg", "exp_avg_sq")})
+    bias.data = bias.data[:1]
+    done = watch.resync()
+    assert not done.state_reset and not done.state_carried
+
+
+@pytest.mark.parametrize("way", ["in place", "scaled"])
+def test_two_rows_that_swap_unheard_reset_the_state(watched, way):
+    model, opt, watch = watched
+    train(model, opt, 5)
+    weight = model.body.weight
+    values = weight.data[[1, 0, *range(2, 12)]]
+    weight.data = weight.data.copy_(values) if way == "in place" else 1.1 * values
+    slice_units(model, list(range(8)))
+    assert "body.weight" in watch.resync().state_reset
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_checkpoint_gives_the_order_anew(watched, is_sorted):
+    model, opt, watch = watched
+    other = mlp()
+    train(other, others := torch.optim.Adam(other.parameters()), 3)
+    train(model, opt, 3)
+    model.load_state_dict(other.state_dict())
+    opt.load_state_dict(others.state_dict())
+    if is_sorted:
+        model.body.weight.data.copy_(model.body.weight.data.flip(0))
+    slice_units(model, list(range(8)))
+    assert ("body.weight" in watch.resync().state_reset) == is_sorted
+
+
+def test_kept_for_the_cut_alone_does_not_hide_the_sort_before_it(watched):
+    model, opt, watch = watched
+    train(model, opt, 3)
+    old, order = opt.state[model.body.weight]["exp_avg"].clone(), torch.randperm(12)
+    slice_units(model, order)
+    slice_units(model, list(range(8)))
+    watch.resync(kept={"body.weight": {0: range(8)}})
+    assert torch.equal(opt.state[model.body.weight]["exp_avg"], old[order[:8]])
+
+
+def test_the_history_of_lbfgs_does_not_survive_a_sort():
+    model = mlp()
+    opt = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    watch = gradwatch.attach(model, opt)
+    opt.step(lambda: (opt.zero_grad(), (loss := loss_of(model)).backward(), loss)[-1])
+    slice_units(model, torch.randperm(12))
+    assert len(watch.resync().state_reset) == 4 and not opt.state
 
 
 def test_a_copy_follows_a_sort_and_then_a_cut(watched):

@@ -36,6 +36,9 @@ thread_local DeviceIndex current = 0;
 // A bit for each device on which CUDA would now have made a context.
 void touch(DeviceIndex device) { state.contexts |= 1 << device; }
 
+// On CUDA, recording, timing and destroying a torch.Event each end by setting the device that was current.
+void go_back() { if (c10::get_privateuse1_backend() == "cuda") touch(current); }
+
 void host_read() {
   TORCH_CHECK(!state.capturing, "operation not permitted when stream is capturing");
   TORCH_CHECK(state.sync_debug < 2, "called a synchronizing operation");
@@ -131,14 +134,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getNewStream(Device d, int) const override { return getStream(d); }
   Stream exchangeStream(Stream s) const override { return s; }
   // By the device's clock a kernel takes a millisecond, and the host no time but what it says that it has waited.
-  // As on CUDA, recording, timing and destroying a torch.Event each end by setting the device that was current.
-  void destroyEvent(void* event, const DeviceIndex) const noexcept override { if (event) touch(current); }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override { if (event) go_back(); }
   void record(void** event, const Stream& s, const DeviceIndex, const c10::EventFlag) const override {
-    touch(s.device_index()), touch(current);
+    touch(s.device_index()), go_back();
     *event = reinterpret_cast<void*>(1 + state.launches + state.waited_ms);
   }
   double elapsedTime(void* start, void* end, const DeviceIndex) const override {
-    touch(current);
+    go_back();
     TORCH_CHECK(!state.lagging, "both events must be completed before calculating elapsed time");
     return reinterpret_cast<intptr_t>(end) - reinterpret_cast<intptr_t>(start);
   }

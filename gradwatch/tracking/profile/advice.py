@@ -33,7 +33,7 @@ _KINDS_OF_BLOCK_TRIED = 6
 _MOSTLY = 0.5
 
 _HALVE = "halve the batch (if you then accumulate over two halves, the gradients stay in memory and take some back)"
-_AUTOCAST = "run the forward under torch.autocast, in bfloat16, and call .float() on its output for the loss"
+_AUTOCAST = "run the forward under torch.autocast, in bfloat16; a loss that is computed outside it needs float32 inputs"
 _FREE = "call opt.zero_grad() before the forward, with set_to_none=True: the last step's gradients are still there"
 
 

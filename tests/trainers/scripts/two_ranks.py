@@ -15,12 +15,14 @@ from gradwatch.launch.autowatch import AutoWatch
 
 def play(strategy, way):
     before = dist.group.WORLD._get_sequence_number_for_group()
-    auto = AutoWatch.start() if way == "found" else None
+    auto = AutoWatch(lambda agent: None) if way == "found" else None
     model = strategy(lambda *given: way == "attached" and gradwatch.attach(*given, sample_every=1))
     watches = agents()
     for watch in watches:
         watch.close()
-    statuses = auto.finish() if auto else [watch.status() for watch in watches]
+    statuses = auto.statuses() if auto else [watch.status() for watch in watches]
+    if auto:
+        auto.leave()
     return {
         "weights": digest(model),
         "collectives": dist.group.WORLD._get_sequence_number_for_group() - before,
