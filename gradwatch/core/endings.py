@@ -111,8 +111,10 @@ def error_in_flight() -> BaseException | None:
 def uncaught_error() -> BaseException | None:
     # Python leaves it here. So do test runners and prompts with those that they catch, which stop short of the top.
     trace = getattr(sys, "last_traceback", None)
-    is_uncaught = trace is not None and trace.tb_frame.f_back is None and not _is_at_prompt()
-    return getattr(sys, "last_value", None) if is_uncaught else None
+    if trace is None or trace.tb_frame.f_back is not None or _is_at_prompt():
+        return None
+    is_top = trace.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return getattr(sys, "last_value", None) if is_top else None
 
 
 def of_watch(error: BaseException | None) -> Ending:
@@ -154,11 +156,8 @@ def _of_script() -> Ending:
     if _script and last_statement.has_returned(_script):
         return Ending()
     # A `raise` at the top level has the last word, whichever exit was heard before it.
-    if (
-        _request
-        and not _request.was_caught
-        and (_request.crash or not (_script and last_statement.has_raised(_script)))
-    ):
+    has_raised = _script is not None and last_statement.has_raised(_script)
+    if _request and not _request.was_caught and (_request.crash or not has_raised):
         return Ending(_request.crash)
     if _script and (request := last_statement.exit_raised_by(_script)):
         return Ending(crash_of(request, (_script.f_code.co_filename, _script.f_lineno, _script.f_code.co_name)))
