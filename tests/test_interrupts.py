@@ -158,3 +158,11 @@ def test_every_except_on_the_training_thread_passes_interruptions_on():
     ]
     assert len(handlers) > 20
     assert [place for place, text in handlers if "pass_on(error)" not in text and not text.endswith(" raise")] == []
+
+
+def test_the_training_thread_is_never_asked_whether_it_is_alive(monkeypatch):
+    """Before Python 3.13, an exception that interrupts that question leaves the thread marked as dead."""
+    asked, watches = [], []
+    monkeypatch.setattr(threading.current_thread(), "is_alive", lambda: asked.append(threading.get_ident()) or True)
+    eventful_run(lambda *both: watches.append(gradwatch.attach(*both)) or watches[0])
+    assert watches[0].verdict == "findings" and threading.get_ident() not in asked

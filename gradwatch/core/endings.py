@@ -205,7 +205,8 @@ def _runs_worker(frame: FrameType) -> bool:
 
 
 def _is_over() -> bool:
-    return _declared is not None or not threading.main_thread().is_alive()
+    # Python sets this as the script ends. Asking the main thread whether it is alive can mark it as dead.
+    return _declared is not None or getattr(threading, "_SHUTTING_DOWN", False)
 
 
 def _is_at_prompt() -> bool:

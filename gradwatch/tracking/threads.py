@@ -12,8 +12,9 @@ def note_training(thread: threading.Thread) -> None:
 
 
 def training_threads() -> list[threading.Thread]:
-    threads = (reference() for reference in _training.copy())
-    return [thread for thread in threads if thread is not None and thread.is_alive()]
+    here, threads = threading.current_thread(), (reference() for reference in _training.copy())
+    # Before Python 3.13, an exception that interrupts `is_alive` marks the thread as dead, so this one is not asked.
+    return [thread for thread in threads if thread is not None and (thread is here or thread.is_alive())]
 
 
 def alone() -> bool:
