@@ -27,6 +27,16 @@ def start_thread(work: Callable[[], object], name: str) -> threading.Thread | No
     return thread
 
 
+def is_running(thread: threading.Thread) -> bool:
+    """Before Python 3.13, an exception that interrupts `is_alive` marks the thread as dead, so none asks of itself."""
+    return thread is threading.current_thread() or thread.is_alive()
+
+
+def is_exiting() -> bool:
+    """Whether the script has ended. Python sets this before it waits for other threads."""
+    return getattr(threading, "_SHUTTING_DOWN", False)
+
+
 def join_threads(name: str, seconds: float | None = None) -> None:
     for thread in threading.enumerate():
         if thread.name == name and thread is not threading.current_thread() and thread.is_alive():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import FrameType, TracebackType
 
 from gradwatch import notebooks
+from gradwatch.background import is_exiting
 from gradwatch.core.crashes import crash_of, handled_error
 from gradwatch.exits import Line
 from gradwatch.probes import frames, last_statement
@@ -205,8 +206,7 @@ def _runs_worker(frame: FrameType) -> bool:
 
 
 def _is_over() -> bool:
-    # Python sets this as the script ends. Asking the main thread whether it is alive can mark it as dead.
-    return _declared is not None or getattr(threading, "_SHUTTING_DOWN", False)
+    return _declared is not None or is_exiting()
 
 
 def _is_at_prompt() -> bool:

@@ -3,6 +3,8 @@
 import threading
 import weakref
 
+from gradwatch.background import is_running
+
 # Not a WeakSet, which cannot be read while another thread adds to it.
 _training: set[weakref.ref[threading.Thread]] = set()
 
@@ -12,9 +14,8 @@ def note_training(thread: threading.Thread) -> None:
 
 
 def training_threads() -> list[threading.Thread]:
-    here, threads = threading.current_thread(), (reference() for reference in _training.copy())
-    # Before Python 3.13, an exception that interrupts `is_alive` marks the thread as dead, so this one is not asked.
-    return [thread for thread in threads if thread is not None and (thread is here or thread.is_alive())]
+    threads = (reference() for reference in _training.copy())
+    return [thread for thread in threads if thread is not None and is_running(thread)]
 
 
 def alone() -> bool:

@@ -28,7 +28,7 @@ from typing import Any
 
 import torch
 
-from gradwatch.background import start_thread
+from gradwatch.background import is_running, start_thread
 from gradwatch.interrupts import pass_on, tolerating
 from gradwatch.probes.private import find, missing
 from gradwatch.probes.profile import main_thread
@@ -123,7 +123,7 @@ class Recorder:
             return
         self.interruption = self.interruption or interruption
         is_own = threading.current_thread() is self.thread and _graph_task() == -1
-        if (is_own and not (self._is_displaced and _is_used_by_others())) or not self.thread.is_alive():
+        if (is_own and not (self._is_displaced and _is_used_by_others())) or not is_running(self.thread):
             self._references.clear()
             self._undo.close()
 

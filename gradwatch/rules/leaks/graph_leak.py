@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradwatch.background import is_running
 from gradwatch.probes import frames, graph
 from gradwatch.probes.holders import source
 from gradwatch.probes.marks import Mark
@@ -159,7 +160,7 @@ class GraphLeak(Rule):
 
     def _is_due(self, step: Step) -> bool:
         doubled = self.run.graphs.retained >= 2 * self.run.retained.measured_at
-        if self._finder and self._finder.is_alive():
+        if self._finder and is_running(self._finder):
             return doubled and step.thread is self._finder
         return doubled or (step.thread.ident not in self._searched_on and self.run.search.affordable())
 

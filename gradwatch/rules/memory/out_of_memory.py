@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from types import FrameType
 
 from torch import nn
 
+from gradwatch.background import is_exiting
 from gradwatch.interrupts import pass_on
 from gradwatch.probes import frames
 from gradwatch.probes.graph import Walk
@@ -82,7 +82,7 @@ class OutOfMemory(Rule):
             scene, left = self._examine(step, *seen), frames.error_frames(seen[0])
             if unsettled and unsettled[0] == step.number and unsettled[1].phase == scene.phase == "backward":
                 scene = replace(scene, layers=unsettled[1].layers)  # only then was its graph at hand
-        elif unsettled and unsettled[0] == step.number and (error or not threading.main_thread().is_alive()):
+        elif unsettled and unsettled[0] == step.number and (error or is_exiting()):
             # The process is ending, and whoever caught the error took no further step.
             scene, left = unsettled[1], []
         else:
