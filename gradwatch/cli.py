@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import re
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from gradwatch.commands import compare, demo, drill, explain, grafana, init, profile, report, run
+
+# DeepSpeed and `torch.distributed.launch` put this before all other arguments. It is meant for the script.
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (demo, run, profile, report, compare, explain, init, drill, grafana):
         command.add_parser(commands)
-    options = parser.parse_args(argv)
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    launcher_arguments = list(itertools.takewhile(_LOCAL_RANK.fullmatch, arguments))
+    options = parser.parse_args(arguments[len(launcher_arguments) :])
+    options.launcher_arguments = launcher_arguments
     status: int = options.handle(options)
     return status

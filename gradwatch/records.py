@@ -5,6 +5,7 @@ Nothing here refers to a tensor, so any thread may read it. Unknown is None, nev
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, get_args
@@ -18,8 +19,10 @@ SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Shape = tuple[int, ...]
 RunState = Literal["running", "finished", "failed"]
 Verdict = Literal["failed", "findings", "unwatched", "partial", "clean"]
-CheckName = Literal["updates", "gradients", "graphs", "memory", "speed", "exit"]
+CheckName = Literal["updates", "gradients", "graphs", "memory", "speed", "replicas", "exit"]
 CHECKS: tuple[CheckName, ...] = get_args(CheckName)
+# Why `replicas` is unchecked in a job of one process.
+ONE_RANK = "one rank"
 # The cause under which a rule reports a finding whose holder is not known yet.
 UNNAMED = ""
 # How the last note of a withdrawn finding begins.
@@ -62,6 +65,10 @@ class Finding:
     number: int = 0
     # Later events disproved it. It is then info and resolved, and its last note says why.
     withdrawn: bool = False
+    # The rank that found it, in a job of several.
+    rank: int | None = None
+    # The pytest test that it was found in.
+    test: str | None = None
 
     @property
     def how_it_ended(self) -> str:
@@ -72,13 +79,19 @@ class Finding:
         """Why it was withdrawn, or "" if it was not."""
         return self.notes[-1].removeprefix(WITHDRAWN) if self.withdrawn and self.notes else ""
 
+    def at_step(self, step: int | None) -> str:
+        """Returns `step 7`, or `rank 1, step 7`."""
+        return f"step {step}" if self.rank is None else f"rank {self.rank}, step {step}"
+
     def counts_as(self, severity: Severity) -> bool:
         """Whether it fails a gate that is set to this severity. A finding that was fixed still does."""
         return at_least(self.severity, severity) and not self.withdrawn
 
     def __str__(self) -> str:
-        lines = [f"gradwatch {self.severity}[{self.kind}] step {self.step}: {self.message}"]
+        lines = [f"gradwatch {self.severity}[{self.kind}] {self.at_step(self.step)}: {self.message}"]
         lines += _place_lines(self.location, self.function, self.source)
+        if self.test:
+            lines.append(f"  test: {self.test}")
         lines += [f"  note: {note}" for note in self.notes]
         lines.append(f"  help: {self.fix}")
         return "\n".join(map(printable, lines))
@@ -118,11 +131,13 @@ class Crash:
 
     kind: str
     message: str
-    # The error says only that another rank has died.
+    # It says only that another rank has died or does not come, or that the launcher has stopped this one.
     is_echo: bool = False
     location: str | None = None
     function: str | None = None
     source: str | None = None
+    # The Unix time at which it was first seen.
+    time: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self._headline()}, at {self.location}" if self.location else self._headline()
@@ -373,6 +388,10 @@ class Identity:
     # The same for the ranks of one launch, and another for the next; None where the launcher does not tell.
     launch: str | None = None
 
+    @property
+    def rank_among_several(self) -> int | None:
+        return self.rank if self.world_size > 1 else None
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -442,6 +461,8 @@ class Status:
     checks: tuple[tuple[str, Check], ...] = ()
     # The phases of the last profiled step that the device has got through.
     earlier_device_seconds: tuple[float | None, ...] = ()
+    # It was given `log_dir`, so its job's other ranks should have logs too.
+    always_logs: bool = False
 
     @property
     def device_seconds(self) -> tuple[float | None, ...]:
@@ -479,6 +500,17 @@ class Ending:
             return replace(status, state="failed", error=error, job_goes_on=False)
         unseen = tuple(dict.fromkeys((*status.unseen, *self.unseen)))
         return replace(status, state="finished", unseen=unseen, job_goes_on=self.job_goes_on)
+
+
+def first_failure(statuses: Sequence[Status]) -> Status | None:
+    """Returns the watch whose error is the cause. Once a rank has died, the others fail in their next collective."""
+
+    def order(status: Status) -> tuple[bool, float]:
+        assert status.error
+        return status.error.is_echo, status.error.time or math.inf
+
+    # The job's first process comes first, and repeats the error of its worker.
+    return min((status for status in reversed(statuses) if status.error), key=order, default=None)
 
 
 def verdict_of(statuses: Sequence[Status]) -> Verdict:

@@ -31,6 +31,7 @@ from gradwatch.memory.unexplained import Unexplained
 from gradwatch.model.models import Models
 from gradwatch.model.optimizers import Optimizers
 from gradwatch.profiling.profiler import Profiler
+from gradwatch.ranks.peers import Peers
 from gradwatch.read import frames, private
 from gradwatch.read.tensors import Node
 from gradwatch.records import Holding, Identity
@@ -91,6 +92,7 @@ class Run:
 
         self.speed = Speed(subscriptions, sampler, models, walks, self.budget)
         self.profiler = Profiler(subscriptions, sampler, guard, models, memory, walks, phase_totals)
+        self.peers = Peers(subscriptions, identity, guard, models, optimizers)
 
     def add_models(self, models: Sequence[nn.Module]) -> None:
         self.models.add(models)

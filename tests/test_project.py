@@ -15,7 +15,8 @@ from tools import generate
 BASE = {"records", "profiles", "module_tree", "config", "kinds", "support"}
 WAYS_IN = {"__init__", "__main__", "cli", "watch", "testing"}
 # Each of these may import the base, and those that come before it.
-SUBJECTS = ("read", "patches", "model", "events", "heap", "graphs", "gradients", "memory", "speed", "profiling", "run")
+SUBJECTS = ("read", "patches", "model", "events", "heap", "graphs", "gradients", "memory", "speed", "profiling")
+SUBJECTS += ("ranks", "run")
 # What each part may import, beside itself and the base.
 ARROWS = {
     **dict.fromkeys(BASE, frozenset()),

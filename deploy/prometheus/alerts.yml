@@ -64,19 +64,21 @@ groups:
 
       - alert: GradwatchDesync
         expr: |
-          gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|untied_parameter|state_lost|stale_scheduler|stale_copy|pruned_regrowth"}
+          gradwatch:finding:open{kind=~"inplace_modified|graph_reused|stale_graph|grad_mismatch|state_mismatch|layer_mismatch|unregistered_parameter|shared_parameter|stale_parameter|untracked_parameter|untied_parameter|state_lost|stale_scheduler|stale_copy|pruned_regrowth|replica_drift"}
         labels: *without_fix
         annotations:
           summary: >-
             run {{ $labels.run }}, rank {{ $labels.rank }}: `{{ $labels.subject }}`
-            {{- with $labels.location }} ({{ . }}){{ end }} is out of step with training [{{ $labels.kind }}]
+            {{- with $labels.location }} ({{ . }}){{ end }}
+            {{ if eq $labels.kind "replica_drift" }}differs between ranks
+            {{- else }}is out of step with training{{ end }} [{{ $labels.kind }}]
           description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
           fix: *fix
           runbook: docs/runbook.md#gradwatchdesync
           runbook_path: /d/gradwatch-runbook?viewPanel=2
 
       - alert: GradwatchNotLearning
-        expr: gradwatch:finding:open{kind=~"disconnected_parameter|gradient_buildup|stalled_update|nonfinite_gradient"}
+        expr: gradwatch:finding:open{kind=~"disconnected_parameter|gradient_buildup|stalled_update|nonfinite_gradient|hang"}
         labels: *without_fix
         annotations:
           summary: >-
@@ -85,6 +87,7 @@ groups:
             {{ if eq $labels.kind "disconnected_parameter" }}gets no gradient
             {{- else if eq $labels.kind "gradient_buildup" }}has a gradient that is never cleared
             {{- else if eq $labels.kind "nonfinite_gradient" }}has become NaN or infinite
+            {{- else if eq $labels.kind "hang" }}holds up the whole job
             {{- else }}is not being updated{{ end }} [{{ $labels.kind }}]
           description: The job's log has the whole diagnosis. `gradwatch explain {{ $labels.kind }}` gives the background.
           fix: *fix
@@ -209,7 +212,9 @@ groups:
             run {{ $labels.run }}: no forward, backward or step for 15 minutes on {{ $value }} of its ranks
             {{- $run := printf "namespace=%q, run=%q" $labels.namespace $labels.run }}
             {{- range printf "bottomk(1, gradwatch:rank:active_time_seconds{%s})" $run | query -}}
-            ; rank {{ .Labels.rank }} stopped first{{ end }}
+            ; rank {{ .Labels.rank }} stopped first
+            {{- with printf "gradwatch_finding_info{kind='hang', rank='%s', %s}" .Labels.rank $run | query -}}
+            {{ with . | first | label "location" }}, at {{ . }}{{ end }}{{ end }}{{ end }}
           description: The processes are alive but not training.
           runbook: docs/runbook.md#gradwatchstalled
           runbook_path: /d/gradwatch-runbook?viewPanel=7

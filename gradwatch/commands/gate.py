@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from gradwatch.records import Severity, Status, verdict_of
+from gradwatch.records import Ending, Severity, Status, first_failure, verdict_of
 
 FAILED_ON_FINDING = 3
 NOT_SEEN = 4
@@ -15,6 +15,7 @@ NOT_SEEN = 4
 def give_verdict(
     statuses: Sequence[Status],
     exit_status: int,
+    ending: Ending,
     fail_on: Severity | None,
     min_steps: int | None,
     with_checks: bool = True,
@@ -26,11 +27,15 @@ def give_verdict(
     if statuses:
         _say(in_brief(statuses, verdict, with_checks))
     else:
-        _say(f"gradwatch: nothing was watched, as no backward reached a trainable tensor; verdict: {verdict}")
+        reason = ending.unseen[0] if ending.unseen else "no backward reached a trainable tensor"
+        _say(f"gradwatch: nothing was watched, as {reason}; verdict: {verdict}")
+    failed = first_failure(statuses)
+    if failed and len({status.identity.rank for status in statuses}) > 1:
+        _say(f"  rank {failed.identity.rank} failed first: {failed.error}")
+    elif failed and not exit_status:
+        _say(f"  the script exits with 0, but its training failed: {failed.error}")
     if exit_status:
         return exit_status
-    if error := next((status.error for status in statuses if status.error), None):
-        _say(f"  the script exits with 0, but its training failed: {error}")
     findings = [finding for status in statuses for finding in status.findings]
     if fail_on and (verdict == "failed" or any(finding.counts_as(fail_on) for finding in findings)):
         _say(f"gradwatch: exiting with {FAILED_ON_FINDING} because of --fail-on {fail_on}")

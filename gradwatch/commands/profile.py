@@ -17,7 +17,7 @@ from gradwatch.commands.gate import NOT_SEEN, give_verdict
 from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
 from gradwatch.config import switched_on
-from gradwatch.records import Status, verdict_of
+from gradwatch.records import Ending, Status, verdict_of
 
 _STEPS = 5
 _STEPS_TO_SHOW_A_LEAK = 100
@@ -69,11 +69,13 @@ def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
         return runner.run(command, options.is_module, conclude, options.steps)
 
 
-def _conclude(stream: TextIO, as_json: bool, html: Path | None, statuses: Sequence[Status], exit_status: int) -> int:
+def _conclude(
+    stream: TextIO, as_json: bool, html: Path | None, statuses: Sequence[Status], exit_status: int, ending: Ending
+) -> int:
     from gradwatch.report import summary
 
     shown = summary.profiled(statuses)
-    exit_status = give_verdict(statuses, exit_status, fail_on=None, min_steps=None, with_checks=False)
+    exit_status = give_verdict(statuses, exit_status, ending, fail_on=None, min_steps=None, with_checks=False)
     if not shown:
         note = "no optimizer step was seen, so there is no profile"
         if any(finding.kind == "out_of_memory" for status in statuses for finding in status.findings):

@@ -18,6 +18,8 @@ from torch.optim import Optimizer
 
 from gradwatch.config import Settings
 from gradwatch.core import crashes, ended_watches, endings, shutdown
+from gradwatch.core.announcer import Announcer
+from gradwatch.core.background import Background
 from gradwatch.core.findings import Findings
 from gradwatch.core.history import History
 from gradwatch.core.identity import identify
@@ -26,14 +28,12 @@ from gradwatch.core.notebook_cells import Cells, broke_training
 from gradwatch.core.outputs import Outputs
 from gradwatch.core.recorder import Recorder
 from gradwatch.events.listener import Listener
-from gradwatch.patches import cuda_graphs, hooks
+from gradwatch.patches import hooks
 from gradwatch.patches.threads import training_threads
 from gradwatch.read.modules import named_modules, unwrap_compiled
 from gradwatch.records import (
     Crash,
     Ending,
-    Finding,
-    FindingError,
     Identity,
     Repair,
     ShapeChange,
@@ -41,12 +41,10 @@ from gradwatch.records import (
     StepRecord,
     Trained,
     Verdict,
-    at_least,
     verdict_of,
 )
 from gradwatch.run import Run
-from gradwatch.sinks import console
-from gradwatch.support import exit_hooks, masking, messages, notebooks
+from gradwatch.support import masking, messages, notebooks, pytest_runs
 from gradwatch.support.wording import printable
 from gradwatch.support.worker import start_thread
 
@@ -81,17 +79,22 @@ def _unused_name(name: str) -> str:
 class Agent:
     def __init__(self, settings: Settings, name: str) -> None:
         self.settings = settings
-        self._started = time.perf_counter()
         self.identity: Identity = identify(settings.run or notebooks.run_name(), _unused_name(name))
-        # For the notebook extension: what shows a finding in place of the console; what follows a cell that has run
-        # the models, with its value; and whether the watch waits for the next model when the last has gone.
-        self.show: Callable[[Agent, Finding], None] | None = None
+        # For the notebook extension: what follows a cell that has run the models, with its value; and whether the
+        # watch waits for the next model when the last has gone.
         self.after_cell: Callable[[Agent, object], None] | None = None
         self.outlives_models = False
         # Called in the training loop after a finding has changed, a step's peaks have been measured, or the count of
         # steps has doubled.
         self.on_news: Callable[[Agent], None] | None = None
-        self.findings = Findings(settings, lambda: self.recorder.steps + 1, lambda: self._gate.note_news())
+        self._test = pytest_runs.current_test()
+        self.findings = Findings(
+            settings,
+            step=lambda: self.recorder.steps + 1,
+            on_news=lambda: self._gate.note_news(),
+            rank=self.identity.rank_among_several,
+            test=self._test_under_way,
+        )
         self.run: Run = Run(settings, self.identity, self._cover, lambda: self.history.totals().phase_seconds)
         self.history = History(self.run.guard.probes["node_count"], self.run.sees_graphs)
         self.recorder: Recorder = Recorder(self.run, self.history, self._after_event)
@@ -105,6 +108,10 @@ class Agent:
         # In a pool's worker, from the end of a task until the next event.
         self._is_between_tasks = False
         self.outputs = Outputs(self, self.run.guard)
+        self.announcer = Announcer(self.findings, settings, self.run.guard, self.outputs)
+        self._background = Background(
+            self.run, self.recorder, self.history, self.announcer, self.outputs, self._is_resting
+        )
         self._cells: Cells | None = None
         masking.learn((*settings.notify, *filter(None, [settings.token])))
         guard = self.run.guard
@@ -114,6 +121,7 @@ class Agent:
         _agents.append(self)
         shutdown.look_after(_agents)
         hooks.add(self.recorder)
+        guard.run("ranks", self.run.peers.start, self._background)
         self.outputs.post_letter()
         for callback in list(on_start):
             callback(self)
@@ -201,13 +209,16 @@ class Agent:
             self.run.coverage.forget_extra_tensors()
             self.run.subscriptions.tell_everyone(Listener.repaired, step)
             self.run.subscriptions.require_samples(_SAMPLES_AFTER_REPAIR)
-        self._announce(may_raise=False)
+        self.run.peers.catch_up(is_ending=False)
+        self.announcer.announce(may_raise=False)
 
     def detach(self) -> None:
         self.close(self.run.guard.run("exit", endings.error_in_flight))
 
     def close(self, error: BaseException | None = None, wait: bool = True, ending: Ending | None = None) -> None:
         """Ends the watch. `ending` is given where the job ends with it."""
+        if self in _agents and wait and not (ending and ending.error):
+            self._background.compare_last(error)
         if self in _agents and self._stop_events():
             try:
                 with self._gate.exclusive() as step, _without_overrides():
@@ -215,7 +226,7 @@ class Agent:
                     self.run.subscriptions.tell_everyone(Listener.closed, step, error)
                     self.run.nan_checks.free_device_memory()
                     self.run.models.close()
-                self._announce(may_raise=False)
+                self.announcer.announce(may_raise=False)
             finally:
                 roots = (root for view in self.run.models.views for _, root in view.roots())
                 self._crash = self._crash or self.run.guard.run("crash", crashes.preemption, roots)
@@ -252,7 +263,7 @@ class Agent:
             return replace(self._ended.status(), errors=self.run.guard.errors)
         run, history = self.run, self.history
         totals = history.totals()
-        last_event = self._last_event()
+        last_event = self._background.last_event()
         cell_crash, steps_by_then = self._cell_crash
         status = Status(
             self.identity,
@@ -282,8 +293,9 @@ class Agent:
             error=self._crash or (cell_crash if steps_by_then == self.recorder.steps else None),
             is_paused=bool(self._cells and self._cells.is_resting),
             log_dir=self.outputs.log_folder,
-            unseen=(*run.guard.unseen, *self.recorder.replays.unseen),
-            checks=self._listeners.checks.measured,
+            unseen=(*run.guard.unseen, *self.recorder.replays.unseen, *run.peers.unseen),
+            checks=self._listeners.checks.now(),
+            always_logs=self.settings.log_dir is not None,
         )
         return Ending().applied_to(status) if self._is_between_tasks else status
 
@@ -342,15 +354,15 @@ class Agent:
                 if self._cells:
                     self.run.guard.run("cells", self._cells.close)
                 if not _agents:
-                    exit_hooks.stop_listening()
+                    shutdown.last_watch_ended()
         return was_running
 
-    def _last_event(self) -> float | None:
-        """Returns when any thread last had an event or replayed a CUDA graph, by `perf_counter`."""
-        times = [step.times[-1] for step in self._gate.steps() if step.round]
-        if cuda_graphs.last_replay > self._started:
-            times.append(cuda_graphs.last_replay)
-        return max([*times, self.history.last_close]) or None
+    def _test_under_way(self) -> str | None:
+        """A watch may end in a later test than the one that it has watched."""
+        return pytest_runs.shown(pytest_runs.current_test() if self._gate.running else self._test)
+
+    def _is_resting(self) -> bool:
+        return self._is_between_tasks or bool(self._cells and self._cells.is_resting)
 
     def _cover(self, module: nn.Module) -> None:
         hooks.cover(self.recorder, module)
@@ -360,43 +372,16 @@ class Agent:
             self._is_between_tasks = False
             self.outputs.flush(wait=False)
         self.outputs.post_letter()
-        self._announce(may_raise=True)
+        self.announcer.announce(may_raise=True)
         if not self.run.models.views and not self.outlives_models:
             self.close(wait=False)
         if self.on_news:
             self.on_news(self)
 
-    def _announce(self, may_raise: bool) -> None:
-        with self._gate.exclusive():
-            news = self.findings.news
-            self.findings.news = []
-        settings = self.settings
-        guarded = self.run.guard.run
-        untold = list(news)
-        try:
-            while untold:
-                finding, loud, is_all_clear = untold.pop(0)
-                if self.show:
-                    guarded("notebook", self.show, self, finding)
-                else:
-                    guarded("logging", console.say, finding, loud, is_all_clear)
-                self.outputs.emit(finding)
-                if loud and settings.on_finding:
-                    guarded("on_finding", settings.on_finding, finding)
-        finally:
-            # What an interruption leaves is told after the next event.
-            self.findings.news[:0] = untold
-            if untold:
-                self._gate.note_news()
-        if not may_raise or not settings.raise_on:
-            return
-        for finding, *_ in news:
-            if finding.resolved_step is None and at_least(finding.severity, settings.raise_on):
-                raise FindingError(finding)
-
     def _release(self, ended: ended_watches.EndedWatch) -> None:
         """Ends the watch's threads and sockets. This may wait for a last write, push or scrape."""
         try:
+            self.run.peers.wait_until_stopped()
             self.run.guard.run("closing memory", self.run.memory.close)
             self.outputs.close()
         finally:

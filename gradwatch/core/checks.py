@@ -26,6 +26,7 @@ _PROBES: dict[CheckName, tuple[str, ...]] = {
     "graphs": ("backward", "walk"),
     "memory": ("host", "samples", "memory", "holders", "unexplained"),
     "speed": ("speed",),
+    "replicas": ("ranks", "replicas"),
 }
 _WHY_OFF = {"parameters": "sharding hides the parameters", "values": "values may not be read"}
 # Correct loops raise doubts too, as when gradients are zeroed in place. Those are settled within this many steps.
@@ -45,7 +46,7 @@ class Checks(Listener):
         super().__init__(run.subscriptions)
         self._run = run
         self._replays = replays
-        self._rules = {name: [rule for rule in rules if rule.kind.check == name] for name in _FEWEST_STEPS}
+        self._rules = {name: [rule for rule in rules if rule.kind.check == name] for name in _PROBES}
         # For each check, the steps in a row after which one of its rules was undecided.
         self._doubts = Counter[CheckName]()
         # The last sampled update: its step, and the parameters that it applied gradients to.
@@ -61,7 +62,7 @@ class Checks(Listener):
         self._most_graphs = 0
         self._most_graphs_step = 0
         # Replaced whole, so that other threads need no lock.
-        self.measured: tuple[tuple[str, Check], ...] = ()
+        self._measured: tuple[tuple[str, Check], ...] = ()
         self._measure(0)
         replays.on_change.connect(self._measure_again)
 
@@ -100,6 +101,11 @@ class Checks(Listener):
             self._unapplied_backwards = step.backwards
         self._measure(step.number - 1)
 
+    def now(self) -> tuple[tuple[str, Check], ...]:
+        """Returns all that has been measured. Any thread may call it. The replicas are compared between steps too."""
+        obstacle = self._obstacle("replicas", steps=0) if self._run.identity.world_size > 1 else None
+        return (*self._measured, ("replicas", Check("unchecked", obstacle) if obstacle else self._run.peers.check()))
+
     def _measure_again(self, step: Step) -> None:
         self._measure(step.number - 1)
 
@@ -107,7 +113,7 @@ class Checks(Listener):
         if self._run.graphs.retained > self._most_graphs:
             self._most_graphs = self._run.graphs.retained
             self._most_graphs_step = steps
-        earlier = dict(self.measured)
+        earlier = dict(self._measured)
         measures = {
             "updates": self._updates,
             "gradients": self._gradients,
@@ -124,7 +130,7 @@ class Checks(Listener):
                 checks[name] = Check("unchecked", f"too early to tell: more steps must rule out {suspected}")
             else:
                 checks[name] = earlier[name] if self._doubts[name] else measures[name](steps)
-        self.measured = tuple(checks.items())
+        self._measured = tuple(checks.items())
 
     def _obstacle(self, name: CheckName, steps: int) -> str | None:
         """Returns what keeps a check from being measured at all."""
@@ -141,7 +147,8 @@ class Checks(Listener):
         ignored = {pattern.partition(":")[0] for pattern in run.settings.ignore}
         if silenced := [kind for kind in kinds if kind in ignored]:
             return f"`ignore` covers {listed(silenced)}"
-        return f"too few steps: it takes {_FEWEST_STEPS[name]}" if steps < _FEWEST_STEPS[name] else None
+        fewest = _FEWEST_STEPS.get(name, 0)
+        return f"too few steps: it takes {fewest}" if steps < fewest else None
 
     def _updates(self, steps: int) -> Check:
         if not self._saw_backward:

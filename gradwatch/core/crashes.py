@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Iterable
 
@@ -18,8 +19,11 @@ _KEPT_START = 250
 _KEPT_END = 350
 # Masking reads at most this many characters of each end.
 _LONGEST_READ = 20_000
-# What gloo, NCCL and the store raise on a rank whose peer has died.
-_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|remote process exited|Broken pipe|NCCL.* abort")
+# What gloo, NCCL and the store raise on a rank whose peer has died, or does not come.
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset) by peer|remote process exited|Broken pipe|NCCL.* abort"
+    r"|Timed out waiting \d+ms for (send|recv)|collective operation timeout"
+)
 
 # The id of the error that the parent was handling when it forked this process.
 _inherited_error = 0
@@ -66,6 +70,7 @@ def _describe(error: BaseException, exit_line: Line | None) -> Crash:
         location=printable(str(site)) if site else None,
         function=printable(site.function) if site else None,
         source=printable(site.source) if site else None,
+        time=time.time(),
     )
 
 

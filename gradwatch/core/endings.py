@@ -14,11 +14,11 @@ from gradwatch.core.crashes import crash_of, handled_error
 from gradwatch.read import frames, last_statement
 from gradwatch.read.frame_locals import variables
 from gradwatch.records import Crash, Ending
-from gradwatch.support import notebooks
+from gradwatch.support import notebooks, pytest_runs
 from gradwatch.support.exit_hooks import Line
 from gradwatch.support.worker import is_exiting
 
-_STATUS_UNKNOWN = "the script ended by SystemExit, with a status that was not seen; `gradwatch run` sees every exit"
+STATUS_UNKNOWN = "the script ended by SystemExit, with a status that was not seen; `gradwatch run` sees every exit"
 
 
 @dataclass
@@ -156,7 +156,8 @@ def _of_script() -> Ending:
         return _declared
     if error := uncaught_error():
         return Ending(crash_of(error))
-    if _is_at_prompt():
+    # pytest's own status tells of its tests.
+    if _is_at_prompt() or pytest_runs.is_test_runner():
         return Ending()
     if _script and _runs_worker(_script):
         return Ending(_crash_of_worker(_script))
@@ -168,7 +169,7 @@ def _of_script() -> Ending:
         return Ending(_request.crash)
     if _script and (request := last_statement.exit_raised_by(_script)):
         return Ending(crash_of(request, (_script.f_code.co_filename, _script.f_lineno, _script.f_code.co_name)))
-    return Ending(unseen=(_STATUS_UNKNOWN,))
+    return Ending(unseen=(STATUS_UNKNOWN,))
 
 
 def of_os_exit(status: int) -> Ending:

@@ -54,7 +54,7 @@ class Failures(Listener):
     def _explain(self, step: Step, error: Exception, failure: Failure) -> None:
         for findings in self._run.subscriptions.tell_everyone(Listener.failed, step, failure):
             for finding in findings or ():
-                note = str(replace(finding, step=step.number))
+                note = str(replace(finding, step=step.number, rank=self._run.identity.rank_among_several))
                 # Notes came with Python 3.11.
                 if hasattr(error, "add_note") and note not in getattr(error, "__notes__", ()):
                     error.add_note(note)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gradwatch.config import Settings
 from gradwatch.records import UNNAMED, WITHDRAWN, Finding, at_least
+from gradwatch.support.locks import reentrant_lock
 from gradwatch.support.wording import printable
 
 MOST_FINDINGS = 256
@@ -17,13 +18,27 @@ class News(NamedTuple):
     loud: bool
     # It takes back a warning or worse, which the user has read.
     is_all_clear: bool = False
+    # Another thread has printed it and told the sinks, and only the user's callbacks are left.
+    is_told: bool = False
 
 
 class Findings:
-    def __init__(self, settings: Settings, step: Callable[[], int], on_news: Callable[[], None] = lambda: None) -> None:
+    """Any thread may report. A hang is found while the training thread is stuck."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        step: Callable[[], int],
+        on_news: Callable[[], None] = lambda: None,
+        rank: int | None = None,
+        test: Callable[[], str | None] = lambda: None,
+    ) -> None:
         # Replaced whole, so that other threads need no lock.
         self.all: tuple[Finding, ...] = ()
         self.news: list[News] = []
+        self._lock = reentrant_lock()
+        self._rank = rank
+        self._test = test
         self._settings = settings
         self._step = step
         self._on_news = on_news
@@ -37,10 +52,41 @@ class Findings:
 
     def report(self, scope: str, wrong: Mapping[str, Finding]) -> None:
         """States all that is wrong in a scope now, by cause. An open cause that is left out has resolved."""
-        if not wrong and scope not in self._open:
+        if wrong or scope in self._open:
+            with self._lock:
+                self._report(scope, wrong)
+
+    def withdraw(self, scope: str, why: str) -> None:
+        """Takes back the open findings of a scope, which later events have disproved."""
+        if scope not in self._open:
             return
+        with self._lock:
+            for cause in sorted(self._open.pop(scope, ())):
+                self._withdraw((scope, cause), why)
+            self._publish()
+
+    def take_news(self) -> list[News]:
+        with self._lock:
+            news = self.news
+            self.news = []
+        return news
+
+    def put_back(self, news: list[News]) -> None:
+        with self._lock:
+            self.news[:0] = news
+        if news:
+            self._on_news()
+
+    def untold_news(self) -> list[News]:
+        """Returns the news that nobody has told, and marks it as told. It stays for the training thread to take."""
+        with self._lock:
+            untold = [news for news in self.news if not news.is_told]
+            self.news = [news._replace(is_told=True) for news in self.news[-MOST_FINDINGS:]]
+        return untold
+
+    def _report(self, scope: str, wrong: Mapping[str, Finding]) -> None:
         wrong = {
-            cause: finding
+            cause: replace(finding, rank=self._rank)
             for cause, finding in wrong.items()
             if not self._settings.ignores(finding.kind, finding.subject)
         }
@@ -67,14 +113,6 @@ class Findings:
             self._fixed.pop(dropped, None)
         self._publish()
 
-    def withdraw(self, scope: str, why: str) -> None:
-        """Takes back the open findings of a scope, which later events have disproved."""
-        if scope not in self._open:
-            return
-        for cause in sorted(self._open.pop(scope)):
-            self._withdraw((scope, cause), why)
-        self._publish()
-
     def _publish(self) -> None:
         self.all = tuple(sorted(self._entries.values(), key=lambda finding: finding.number))
         if self.news:
@@ -82,12 +120,13 @@ class Findings:
 
     def _add(self, key: tuple[str, str], finding: Finding) -> None:
         self._last_number += 1
-        finding = replace(finding, step=self._step(), number=self._last_number)
+        finding = replace(finding, step=self._step(), number=self._last_number, test=self._test())
         self.news.append(News(finding, loud=True))
         self._entries[key] = finding
 
     def _update(self, key: tuple[str, str], finding: Finding, is_newly_named: bool) -> None:
         known = self._entries[key]
+        finding = replace(finding, test=known.test)
         is_more_severe = not at_least(known.severity, finding.severity)
         if is_more_severe or is_newly_named:
             finding = replace(finding, step=self._step(), number=known.number)

@@ -11,6 +11,7 @@ from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.runlog import RunLog
 from gradwatch.sinks.server import Endpoint
 from gradwatch.support.guard import Guard
+from gradwatch.support.locks import reentrant_lock
 
 
 class Outputs:
@@ -21,6 +22,7 @@ class Outputs:
         self._log: RunLog | None = None
         self._notifier: Notifier | None = None
         self._sinks: list[Sink] = []
+        self._posting = reentrant_lock()
 
     @property
     def log_folder(self) -> str | None:
@@ -60,7 +62,9 @@ class Outputs:
     def post_letter(self) -> None:
         """Leaves the status for the launcher, in a worker of `gradwatch run`."""
         if letters.mailbox:
-            self._guard.run("letter", letters.post, self._source.status(), self.log_path)
+            # Otherwise another thread's older status could replace the last.
+            with self._posting:
+                self._guard.run("letter", letters.post, self._source.status(), self.log_path)
 
     def close(self) -> None:
         """This may wait for a last write, push or scrape."""

@@ -28,6 +28,7 @@ class Running(Protocol):
 
 _running: Sequence[Running] = ()
 _exit_handler_pid = 0
+_listens_until_exit = False
 
 
 class _ExitListener:
@@ -51,6 +52,18 @@ def look_after(running: Sequence[Running]) -> None:
         atexit.register(_finish_at_exit)
         if multiprocessing.parent_process():  # such a child ends without running atexit handlers
             multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=1)
+
+
+def listen_until_exit() -> None:
+    """Hears how the process ends from now on, also while no watch is running."""
+    global _listens_until_exit
+    _listens_until_exit = True
+    exit_hooks.listen(_ExitListener())
+
+
+def last_watch_ended() -> None:
+    if not _listens_until_exit:
+        exit_hooks.stop_listening()
 
 
 def leave_finish_to_caller() -> None:

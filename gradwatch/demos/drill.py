@@ -24,6 +24,10 @@ if fate.startswith("replica"):
     model.append(nn.Conv2d(8, len(fate), 1))
     torch.distributed.init_process_group("gloo", f"file://{os.path.abspath('store')}", rank=0, world_size=1)
     trained = nn.parallel.DistributedDataParallel(model)
+if fate.startswith("ddp"):
+    # The ranks of a scenario meet in the file that is argv[2].
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(os.environ["RANK"]), world_size=2)
+    trained = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 # On a busy machine, loading the agent and unloading torch would make a restart outlast the quick drill's wait.
@@ -57,6 +61,10 @@ while True:
         os.kill(os.getpid(), signal.SIGKILL)
     if now == "hang" or (fate == "wait" and steps_since == 20):
         threading.Event().wait()
+    if now == "ddp-barrier":
+        torch.distributed.barrier()
+    if fate == "ddp-mask" and steps_since:
+        convolution.weight.data[0] = 0
     optimizer.zero_grad()
     if now == "desync":
         convolution.weight = nn.Parameter(convolution.weight.detach()[:7])

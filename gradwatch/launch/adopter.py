@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,7 @@ from gradwatch.core.agent import Agent, agents
 from gradwatch.launch.find_models import ModelFinder
 from gradwatch.patches import hooks
 from gradwatch.read.modules import model_name
+from gradwatch.support import pytest_runs
 from gradwatch.support.guard import Guard
 from gradwatch.support.locks import reentrant_lock
 from gradwatch.support.wording import count
@@ -26,18 +29,23 @@ _MOST_MODELS = 32
 class Adopter:
     """It is also the `Finder` that the hooks call, with the real one behind a lock and the guard."""
 
-    def __init__(self, guard: Guard, settings: Callable[[], Settings], in_kernel: bool = False) -> None:
+    def __init__(
+        self, guard: Guard, settings: Callable[[], Settings], in_kernel: bool = False, agent: Agent | None = None
+    ) -> None:
+        """The models go to `agent` if that is given."""
         self._in_kernel = in_kernel
         self.passed_over: tuple[str, ...] = ()
-        self._guard, self._settings = guard, settings
-        self._agent: Agent | None = None
+        self._guard = guard
+        self._settings = settings
+        self._agent = agent
         self._earlier_steps = 0
         self._lock = reentrant_lock()
-        finder = ModelFinder(self)
-        self.before_forward = partial(self._guarded, finder.before_forward)
-        self.before_backward = partial(self._guarded, finder.before_backward)
-        self.before_update = partial(self._guarded, finder.before_update)
-        self.registered = partial(self._guarded, finder.registered)
+        self._finder = ModelFinder(self)
+        self._test = pytest_runs.current_test()
+        self.before_forward = partial(self._guarded, self._finder.before_forward)
+        self.before_backward = partial(self._guarded, self._finder.before_backward)
+        self.before_update = partial(self._guarded, self._finder.before_update)
+        self.registered = partial(self._guarded, self._finder.registered)
 
     def adopt(self, model: nn.Module | list[Tensor]) -> None:
         agent = self._agent
@@ -48,7 +56,7 @@ class Adopter:
             agent = self._agent = Agent(self._settings(), "tensors" if isinstance(model, list) else model_name(model))
             agent.recorder.ownership.follows_variables = False
             agent.outlives_models = self._in_kernel
-            if agent.outputs.url and not self._in_kernel:
+            if agent.outputs.url and not (self._in_kernel or self._test):
                 # The script has no `watch.url` to print.
                 self._guard.say_once(agent.outputs.url, f"watching {agent.identity.model}; live at {agent.outputs.url}")
         if isinstance(model, list):
@@ -81,4 +89,29 @@ class Adopter:
 
     def _guarded(self, event: Callable[..., None], *details: Any) -> None:
         with self._lock, torch._C.DisableTorchFunction():
+            if "_pytest" in sys.modules:
+                self._guard.run("model search", self._follow_tests)
             self._guard.run("model search", event, *details)
+
+    def _follow_tests(self) -> None:
+        """Gives each of pytest's tests a watch of its own, so that no finding rests on another test's steps."""
+        test = pytest_runs.current_test()
+        if test != self._test:
+            self._test = test
+            self._finder.start_afresh()
+            if self._agent:
+                self._agent.close(wait=False)
+
+
+@contextmanager
+def adopting_all(agent: Agent) -> Iterator[None]:
+    """Puts whatever trains in the block under this watch, in place of that of `gradwatch run`."""
+    agent.recorder.ownership.follows_variables = False
+    agent.outlives_models = True
+    earlier = hooks.set_finder(Adopter(agent.run.guard, lambda: agent.settings, agent=agent))
+    try:
+        if isinstance(earlier, Adopter):
+            earlier.close()
+        yield
+    finally:
+        hooks.set_finder(earlier)

@@ -1,28 +1,19 @@
-"""Watches the models of a script that never calls attach(), in its process and in its multiprocessing workers."""
+"""Watches the models of a process that never calls attach()."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import importlib.util
-import multiprocessing.util
-import os
+import multiprocessing
 import sys
 from collections import deque
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gradwatch.config import read_settings
-from gradwatch.core import endings, shutdown
-from gradwatch.launch import stopping, workers
-from gradwatch.launch.step_limit import limit_steps
-from gradwatch.records import SEVERITIES, Ending, Status
-from gradwatch.sinks import letters
+from gradwatch.core.identity import identify
+from gradwatch.launch.startup.gradwatch_after_torch import AfterTorch
+from gradwatch.records import SEVERITIES, Status
 from gradwatch.support.guard import Guard
-from gradwatch.support.interrupts import tolerating
 from gradwatch.support.locks import reentrant_lock
 
 if TYPE_CHECKING:
@@ -30,30 +21,6 @@ if TYPE_CHECKING:
     from gradwatch.launch.adopter import Adopter
 
 _ENDED_WATCHES_KEPT = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """What the processes of one `gradwatch run` or `gradwatch profile` share."""
-
-    root_pid: int
-    # Where workers leave their letters.
-    mailbox: Path
-    # The log that stands for the job until it has a watch.
-    first_log: Path | None
-    # The steps to profile, with 0 for all; None under `gradwatch run`.
-    profile_steps: int | None
-
-    def watch_started(self, agent: Agent, stop: Callable[[], object]) -> None:
-        """Removes the log that stood in for a watch. In a profile, `stop` is called once the steps are taken."""
-        if self.first_log:
-            with tolerating(OSError):
-                self.first_log.unlink()
-        if self.profile_steps is not None:
-            limit_steps(agent, self.profile_steps, stop)
-
-    def follow_workers(self) -> None:
-        multiprocessing.current_process()._config["gradwatch"] = _WorkerSetup(self)  # type: ignore[attr-defined]
 
 
 class AutoWatch:
@@ -74,11 +41,11 @@ class AutoWatch:
         if "torch" in sys.modules:
             self._guard.run("model search", self._install)
         else:
-            sys.meta_path.insert(0, _AfterTorch(lambda: self._guard.run("model search", self._install)))
+            sys.meta_path.insert(0, AfterTorch(lambda: self._guard.run("model search", self._install)))
 
     def leave(self) -> None:
         """Stops looking for models, and ends the watch that it started. The script's own watches go on."""
-        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterTorch)]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, AfterTorch)]
         if self._adopter:
             self.stop_finding()
             sys.modules["gradwatch.core.agent"].on_start.remove(self._note)
@@ -101,14 +68,8 @@ class AutoWatch:
             )
         return statuses
 
-    def finish_in_worker(self, ending: Ending | None = None) -> None:
-        self.stop_finding()
-        if self._agents:
-            shutdown.finish(ending or endings.of_process())
-            letters.post(self.statuses()[-1], self._agents[-1].outputs.log_path)
-
     def _install(self) -> None:
-        from gradwatch.core import agent
+        from gradwatch.core import agent, early_hangs
         from gradwatch.launch.adopter import Adopter
         from gradwatch.patches import hooks
 
@@ -119,6 +80,10 @@ class AutoWatch:
         for running in agent.agents():
             self._note(running)
         hooks.set_finder(self._adopter)
+        # A loader's worker has its rank's variables too.
+        is_rank = identify(None, "").world_size > 1 and multiprocessing.current_process().name == "MainProcess"
+        if is_rank and not self._in_kernel:
+            early_hangs.answer_without_watch()
 
     def _note(self, agent: Agent) -> None:
         self._on_start(agent)
@@ -143,79 +108,3 @@ def _is_autowatch_method(callback: object) -> bool:
 def _importance(status: Status) -> tuple[bool, int, bool]:
     worst = max((SEVERITIES.index(finding.severity) for finding in status.findings), default=0)
     return status.state == "failed", worst, bool(status.unseen)
-
-
-class _WorkerSetup:
-    """Starts an `AutoWatch` in each multiprocessing worker.
-
-    It is put among the settings that multiprocessing hands to each child, which spawn pickles and fork inherits.
-    """
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        # By process id, since a worker's own workers inherit this object.
-        self._auto_watches: dict[int, AutoWatch] = {}
-        multiprocessing.util.register_after_fork(self, _WorkerSetup.set_up)
-
-    def __reduce__(self) -> tuple[Callable[[Job], _WorkerSetup], tuple[Job]]:
-        return _set_up_spawned_worker, (self._job,)
-
-    def set_up(self) -> None:
-        """Runs in a new worker. Under forkserver it runs twice, since that clears the finalizers after unpickling."""
-        if os.getpid() not in self._auto_watches:
-            letters.mailbox = letters.Mailbox(self._job.mailbox, self._job.root_pid)
-            stopping.before_os_exit(self._conclude_at_os_exit)
-            self._auto_watches[os.getpid()] = AutoWatch(lambda agent: self._job.watch_started(agent, self._stop))
-        # A forked worker ends without running atexit handlers.
-        multiprocessing.util.Finalize(None, self._auto_watches[os.getpid()].finish_in_worker, exitpriority=0)
-
-    def _conclude_at_os_exit(self, status: int) -> int:
-        self._auto_watches[os.getpid()].finish_in_worker(endings.of_os_exit(status))
-        return status
-
-    def _stop(self) -> None:
-        try:
-            stopping.hold_script()
-            self._auto_watches[os.getpid()].finish_in_worker(Ending())
-            stopping.flush_output()
-            (self._job.mailbox / workers.STOPPED).touch()
-        except BaseException:
-            stopping.exit_with_descendants(1)
-        stopping.wait_to_be_killed(self._job.root_pid)
-
-
-def _set_up_spawned_worker(job: Job) -> _WorkerSetup:
-    setup = _WorkerSetup(job)
-    setup.set_up()
-    return setup
-
-
-class _AfterTorch:
-    """An import finder that calls back once `import torch` has finished, and then leaves."""
-
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self._callback = callback
-        self._finding = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec is None or spec.loader is None:
-            return spec
-        loader: Any = spec.loader
-
-        # Libraries also look torch up without importing it, so finding it is too early to leave.
-        def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
-            loader.exec_module(module)
-            with contextlib.suppress(ValueError):
-                sys.meta_path.remove(self)
-            self._callback()
-
-        loader.exec_module = exec_module
-        return spec

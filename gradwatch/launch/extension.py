@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import weakref
@@ -44,13 +45,13 @@ class Extension:
     def close(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before_cell)
         for agent in self._agents:
-            agent.show = agent.after_cell = None
+            agent.announcer.show = agent.after_cell = None
         self._auto.leave()
 
     def _watch_started(self, agent: Agent) -> None:
         # A terminal cannot redraw, and has the console's messages.
         if hasattr(self._shell, "kernel"):
-            agent.show = self._show
+            agent.announcer.show = functools.partial(self._show, agent)
             agent.after_cell = self._after_cell
             self._agents.add(agent)
 

@@ -62,6 +62,11 @@ class ModelFinder:
         # In a row, that reached nothing that is watched.
         self._backwards = 0
 
+    def start_afresh(self) -> None:
+        """Takes the next models on sight, however many there have been."""
+        self._taken = 0
+        self._backwards = 0
+
     def before_forward(self, module: nn.Module) -> None:
         seen = self._due(module) if torch.is_grad_enabled() else None
         if seen and any(parameter.requires_grad for parameter in _parameters(module)):

@@ -1,9 +1,10 @@
-"""Sees a script's job to its end, however that comes, and concludes once over the watches of all its processes."""
+"""Sees a job to its end, however that comes, and concludes once over the watches of all its processes."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -15,8 +16,9 @@ from typing import TYPE_CHECKING, NoReturn
 from gradwatch.config import read_settings, read_variable
 from gradwatch.core import ended_watches, endings, shutdown
 from gradwatch.core.identity import identify
-from gradwatch.launch import stopping, workers
-from gradwatch.launch.autowatch import AutoWatch, Job
+from gradwatch.launch import child, stopping, workers
+from gradwatch.launch.autowatch import AutoWatch
+from gradwatch.launch.job import Job
 from gradwatch.launch.siblings import Siblings
 from gradwatch.records import Ending, Status
 from gradwatch.sinks import letters
@@ -26,13 +28,12 @@ from gradwatch.support.worker import start_thread
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent
 
-# It gets the statuses and the script's exit status, and returns the command's.
-Conclude = Callable[[Sequence[Status], int], int]
+# It gets the statuses, the script's exit status and the job's ending, and returns the command's exit status.
+Conclude = Callable[[Sequence[Status], int, Ending], int]
 
 # Once one rank has taken its steps, the others get this long on top of as long as it took. One may wait for ever.
 _GRACE_SECONDS = 20.0
 _POLL_SECONDS = 0.05
-_RANKS_UNWATCHED = "the ranks that the script started as subprocesses were not watched; launch it with torchrun"
 
 
 class Supervisor:
@@ -46,9 +47,10 @@ class Supervisor:
         if folder := read_variable("GRADWATCH_LOG_DIR"):
             first_log = ended_watches.open_log_without_watch(self._identity, Path(folder).expanduser().absolute())
         mailbox = Path(tempfile.gettempdir(), f"gradwatch-{os.urandom(12).hex()}")
-        self._job = Job(os.getpid(), mailbox, first_log, profile_steps)
-        self._unseen: tuple[str, ...] = ()
-        self._job.follow_workers()
+        # The job of another `gradwatch run`, whose command has started this one.
+        self._outer_job = Job.inherited()
+        self._job = Job(socket.gethostname(), os.getpid(), mailbox, first_log, profile_steps)
+        child.lead(self._job)
         shutdown.leave_finish_to_caller()
         self._auto = AutoWatch(self._watch_started)
         # A script that calls os._exit would otherwise get no summary, and would pass any gate.
@@ -66,36 +68,56 @@ class Supervisor:
         if os.getpid() != self._job.root_pid:
             return status
         self._concluding.acquire()
-        return self._summarise(endings.of_process(), status, letters.read(self._job.mailbox), error)
+        return self._summarise(endings.of_process(), status, self._last_letters(status), error)
+
+    def conclude_command(self, status: int, ending: Ending) -> int:
+        """Concludes once a command has ended. Its own status says less than the error of a worker does."""
+        worker_letters = self._last_letters(status)
+        if any(letter.status.error for letter in worker_letters):
+            ending = Ending()
+        return self._summarise(ending, status, worker_letters)
+
+    def _last_letters(self, status: int) -> list[Letter]:
+        if not status:
+            workers.wait_for_last_ranks(self._job.mailbox)
+        return workers.read(self._job.mailbox, has_job_failed=bool(status))
 
     def _summarise(
         self, own_ending: Ending, status: int, worker_letters: Sequence[Letter], error: BaseException | None = None
     ) -> int:
         """Ends the watches, tells every output how the job ended, and returns the command's exit status."""
         self._auto.stop_finding()
+        workers_ending = workers.ending_of(worker_letters, self._job.mailbox)
         shutil.rmtree(self._job.mailbox, ignore_errors=True)
-        workers_ending = workers.ending_of(worker_letters)
-        ending = Ending(own_ending.error or workers_ending.error, (*workers_ending.unseen, *self._unseen))
+        ending = Ending(own_ending.error or workers_ending.error, workers_ending.unseen)
         shutdown.finish(ending, error)
         workers.amend_logs(worker_letters, ending)
-        watches = [*self._auto.statuses(), *(letter.status for letter in worker_letters)]
+        # The error of a worker stays that worker's alone, so that the summary can name its rank.
+        shared = Ending(unseen=ending.unseen) if workers_ending.error and not own_ending.error else ending
+        watches = [ending.applied_to(watch) for watch in self._auto.statuses()]
+        watches += [shared.applied_to(letter.status) for letter in worker_letters]
         must_notify = ending.error and read_variable("GRADWATCH_NOTIFY")
         if not watches and (self._job.first_log or must_notify):
             ended_watches.tell_without_watch(ending, self._identity, read_settings(), self._job.first_log)
+        self._tell_outer_job(watches)
         stopping.flush_output()
-        return self._conclude([ending.applied_to(watch) for watch in watches], status)
+        return self._conclude(watches, status, ending)
+
+    def _tell_outer_job(self, watches: Sequence[Status]) -> None:
+        if self._outer_job and watches:
+            self._outer_job.remove_first_log()
+            letters.mailbox = self._outer_job.reachable_mailbox()
+            for watch in watches:
+                letters.post(watch, log=None)
 
     def _watch_started(self, agent: Agent) -> None:
-        # Under a launcher, each rank has its own `gradwatch run` and speaks for itself.
-        may_have_started_ranks = agent.identity.world_size > self._identity.world_size
-        if may_have_started_ranks and self._job.profile_steps is None and workers.has_unwatched_ranks():
-            self._unseen = (_RANKS_UNWATCHED,)
         self._job.watch_started(agent, self._stop)
 
     def _conclude_at_os_exit(self, status: int) -> int:
         if not self._concluding.acquire(blocking=False):
             return status
-        return self._summarise(endings.of_os_exit(status), status, letters.read(self._job.mailbox))
+        worker_letters = workers.read(self._job.mailbox, has_job_failed=bool(status))
+        return self._summarise(endings.of_os_exit(status), status, worker_letters)
 
     def _stop_with_the_others(self) -> None:
         """Stops the job once a worker, or another rank, has taken its steps."""
@@ -114,7 +136,7 @@ class Supervisor:
         try:
             stopping.hold_script()
             self._concluding.acquire()
-            workers.wait_for_ranks(self._job.mailbox, self._grace_seconds())
+            workers.wait_for_steps(self._job.mailbox, self._grace_seconds())
             stopping.freeze_descendants()
             status = self._summarise(Ending(), 0, workers.as_stopped(letters.read(self._job.mailbox)))
             stopping.flush_output()

@@ -86,11 +86,14 @@ def watcher_of(module: nn.Module) -> Watcher | None:
     return entry[0] if entry else None
 
 
-def set_finder(finder: Finder | None) -> None:
+def set_finder(finder: Finder | None) -> Finder | None:
+    """Returns the finder that it has replaced."""
     global _finder
     with _lock:
+        earlier = _finder
         _finder = finder
         _update_patches()
+    return earlier
 
 
 @shell

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType
 from typing import TYPE_CHECKING, Literal
 
+from gradwatch.read import gc_pause
 from gradwatch.read.frame_locals import variables
 from gradwatch.records import Site
 from gradwatch.support import notebooks
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 Origin = Literal["user", "library", "plumbing"]
 Position = tuple[CodeType, int]
+# The positions of a thread's frames, outermost first.
+Stack = tuple[Position, ...]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMOS = os.path.join(_PACKAGE, "demos", "")
@@ -66,6 +69,25 @@ def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def stack_of(thread_id: int) -> Stack:
+    """Returns where any thread stands; nothing if it has ended."""
+    # Python 3.11 deadlocks if a collection begins inside this call and frees a `threading.local`.
+    with gc_pause.paused():
+        return _positions(sys._current_frames().get(thread_id))
+
+
+def _positions(innermost: FrameType | None) -> Stack:
+    if innermost is None:
+        return ()
+    return tuple((frame.f_code, frame.f_lineno or _last_line(frame)) for frame in stack(innermost))[::-1]
+
+
+def _last_line(frame: FrameType) -> int:
+    """The jump at the end of a loop can have no line, and it is just there that a thread gives way to the sampler."""
+    earlier = [line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti]
+    return earlier[-1] if earlier else frame.f_code.co_firstlineno
 
 
 def script_file() -> str | None:

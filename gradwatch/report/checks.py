@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from gradwatch.kinds import KINDS
-from gradwatch.records import CHECKS, Check, CheckName, Finding, Status
-from gradwatch.report.merge import NO_LOG, merge_findings, rank_list
-from gradwatch.support.wording import listed
+from gradwatch.records import CHECKS, ONE_RANK, Check, CheckName, Finding, Status, first_failure
+from gradwatch.report.merge import NO_LOG, merge_findings
+from gradwatch.support.wording import listed, rank_list
 
 _FINDINGS_NAMED = 3
+_OF_ONE_RANK = Check("unchecked", ONE_RANK)
 
 
 def checks_of(statuses: Sequence[Status], is_lost: bool = False) -> dict[str, Check]:
@@ -33,6 +34,9 @@ def in_a_line(checks: Mapping[str, Check]) -> str:
     groups: dict[str, list[str]] = {"broken": [], "held": []}
     for name, check in checks.items():
         reason = check.detail.partition(": ")[0]
+        # Nobody who runs one process counts on it.
+        if check == _OF_ONE_RANK:
+            continue
         label = f"unchecked ({reason})" if check.state == "unchecked" else check.state
         groups.setdefault(label, []).append(name)
     return "; ".join(f"{listed(names)} {label}" for label, names in groups.items() if names)
@@ -48,6 +52,10 @@ def _cause(finding: Finding) -> str:
 def _measured(statuses: Sequence[Status], name: CheckName) -> Check:
     """A check holds only if it does in every watch that has stepped. One that never did, as a teacher's, has no say."""
     stepping = sorted((status for status in statuses if status.steps), key=lambda status: -status.steps)
+    if name == "replicas" and all(status.identity.world_size == 1 for status in statuses):
+        stepping = [status for status in stepping if dict(status.checks).get(name, _OF_ONE_RANK) != _OF_ONE_RANK]
+        if not stepping:
+            return _OF_ONE_RANK
     if not stepping:
         return Check("unchecked", "too few steps: none was seen")
     for status in stepping:
@@ -72,15 +80,17 @@ def _whose(status: Status, statuses: Sequence[Status]) -> str:
     text = ""
     if any(other.identity.model != identity.model for other in statuses):
         text += f", for {identity.model}"
-    if any(other.identity.rank != identity.rank for other in statuses):
-        text += f", on {rank_list([identity.rank])}"
-    return text
+    return text + _whose_rank(status, statuses)
+
+
+def _whose_rank(status: Status, statuses: Sequence[Status]) -> str:
+    rank = status.identity.rank
+    return f", on {rank_list([rank])}" if any(other.identity.rank != rank for other in statuses) else ""
 
 
 def _exit(statuses: Sequence[Status], is_lost: bool) -> Check:
-    errors = [status.error for status in statuses if status.error]
-    if errors:
-        return Check("broken", str(min(errors, key=lambda error: error.is_echo)))
+    if failed := first_failure(statuses):
+        return Check("broken", f"{failed.error}{_whose_rank(failed, statuses)}")
     if any(status.state == "failed" for status in statuses):
         return Check("broken", "the job failed")
     if is_lost:

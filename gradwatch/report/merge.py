@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gradwatch.records import SEVERITIES, Finding, Round, ShapeChange, Status
+from gradwatch.records import SEVERITIES, Finding, Round, ShapeChange, Status, verdict_of
 from gradwatch.report.recording import Recording
+from gradwatch.support.wording import rank_list
 
 # Ranks of one job overlap in time, give or take their hosts' clocks.
 _CLOCK_SKEW_SECONDS = 120
@@ -56,8 +57,8 @@ def _note_absent_ranks(job: list[Recording]) -> None:
     world_size = min(max(status.identity.world_size for status in statuses), _MOST_RANKS)
     if absent := sorted(set(range(world_size)).difference(_ranks(statuses))):
         note = f"{NO_LOG} {rank_list(absent)}"
-        # A log with no warning shows that log_dir was given.
-        if all(any(finding.severity != "info" for finding in status.findings) for status in statuses):
+        # Older logs do not say whether log_dir was given, but one with no warning or failure shows it.
+        if all(not status.always_logs and verdict_of([status]) in ("findings", "failed") for status in statuses):
             note += "; without log_dir, a rank with no warning writes none"
         job[0] = job[0].with_unseen(note)
 
@@ -128,15 +129,6 @@ def merge_rounds(recordings: Iterable[Recording]) -> list[Round]:
             counts[recording.status.identity.rank] += change_round.changes
             first_names.setdefault(change_round.step, change_round.first)
     return [Round(step, max(counts_by_rank[step].values()), first_names[step]) for step in sorted(counts_by_rank)]
-
-
-def rank_list(ranks: Sequence[int]) -> str:
-    """Returns `rank 3`, or `ranks 0-2, 7`."""
-    present = set(ranks)
-    starts = [rank for rank in ranks if rank - 1 not in present]
-    ends = [rank for rank in ranks if rank + 1 not in present]
-    spans = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
-    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(spans)
 
 
 def _fate(finding: Finding) -> str:

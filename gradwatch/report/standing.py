@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradwatch.records import Status, verdict_of
-from gradwatch.report.merge import rank_list
+from gradwatch.records import Finding, Status, verdict_of
+from gradwatch.report.merge import merge_findings
 from gradwatch.report.recording import Recording
-from gradwatch.support.wording import count, span
+from gradwatch.support.pacing import stalled_seconds
+from gradwatch.support.wording import count, rank_list, span
 
-# A job is stalled once it has been idle for this long, and for as long as so many of its steps take.
-STALLED_SECONDS = 15.0
-_STALLED_STEPS = 10
 # A running job writes its log every 2 seconds. The rest is room for another machine's clock, and a shared disk's cache.
 LOST_SECONDS = 90.0
+_SECONDS_TO_WRITE = 10.0
 
 Word = Literal[
     "failed",
@@ -41,26 +40,74 @@ class Standing:
 
 def standing_of(recordings: Sequence[Recording], now: float) -> Standing:
     """Returns the worst standing that holds, in the order of `Word`."""
-    has_ranks = any(recording.status.identity.world_size > 1 for recording in recordings)
-
-    def where(some: Sequence[Recording]) -> str:
-        return f" on {rank_list(sorted(_ranks(some)))}" if has_ranks else ""
-
-    if failed := [recording for recording in recordings if _has_failed(recording.status)]:
-        first = min(failed, key=_failure_order)
-        error = first.status.error or "this log does not hold the error"
-        return Standing("failed", f"after {count(first.status.steps, 'step')}{where([first])}, {error}")
     running = [recording for recording in recordings if recording.status.state == "running"]
+    if failed := [recording for recording in recordings if _has_failed(recording.status)]:
+        return Standing("failed", _cause_of_failure(min(failed, key=_failure_order), recordings, now))
+    hang = _open_hang(recordings)
     if lost := [recording for recording in running if _is_lost(recording, now)]:
-        steps = count(max(recording.status.steps for recording in lost), "step")
-        return Standing("killed or unreachable", f"the log stops after {steps}{where(lost)}, with no end")
+        detail = _end_of_log(lost)
+        is_after_hang = hang is not None and hang.severity == "critical"
+        return Standing("killed or unreachable", f"{_of_hang(hang)}; {detail}" if hang and is_after_hang else detail)
+    if hang and hang.severity == "critical" and running:
+        return Standing("stalled", _of_hang(hang))
     if stalled := _stalled(running):
         idle = span(max(map(_idle_seconds, stalled)))
-        detail = f"no forward, backward or step of a watched model for {idle}{where(stalled)}"
+        detail = f"no forward, backward or step of a watched model for {idle}{_where(stalled)}"
         if not any(recording.status.steps for recording in stalled):
             detail += "; a first step may take that long to compile"
+        elif hang and hang.location:
+            detail += f"; {hang.subject} stands at {hang.location}"
         return Standing("stalled", detail)
     return _standing_by_verdict([recording.status for recording in recordings])
+
+
+def _cause_of_failure(first: Recording, recordings: Sequence[Recording], now: float) -> str:
+    """Describes the first error. If that only says that another rank has gone or does not come, that rank leads."""
+    status = first.status
+    failure = (
+        f"after {count(status.steps, 'step')}{_where([first])}, {status.error or 'this log does not hold the error'}"
+    )
+    if not (status.error and status.error.is_echo):
+        return failure
+    echo = f"rank {status.identity.rank} then failed with {status.error.kind}"
+    hang = _open_hang(recordings)
+    if hang and hang.severity == "critical":
+        return f"{_of_hang(hang)}; {echo}"
+    others = [recording for recording in recordings if recording.status.identity.rank != status.identity.rank]
+    running = [recording for recording in others if recording.status.state == "running"]
+    # On another machine, a rank that wrote nothing after this error is as good as lost.
+    lost = [other for other in running if _is_lost(other, now) or _was_silent_since(other, first.updated, now)]
+    if lost:
+        return f"{rank_list(sorted(_ranks(lost)))} died first: {_end_of_log(lost, with_ranks=False)}; {echo}"
+    ended = [other for other in others if other.status.state == "finished" and other.status.steps]
+    if ended and status.error.kind == "RuntimeError":
+        steps = count(min(other.status.steps for other in ended), "step")
+        return f"{rank_list(sorted(_ranks(ended)))} ended first, after {steps}; then {failure}"
+    return failure
+
+
+def _was_silent_since(recording: Recording, moment: float, now: float) -> bool:
+    return recording.is_alive() is None and recording.updated <= moment < now - _SECONDS_TO_WRITE
+
+
+def _end_of_log(lost: Sequence[Recording], with_ranks: bool = True) -> str:
+    steps = count(max(recording.status.steps for recording in lost), "step")
+    return f"the log stops after {steps}{_where(lost) if with_ranks else ''}, with no end"
+
+
+def _open_hang(recordings: Sequence[Recording]) -> Finding | None:
+    findings = (item.finding for item in merge_findings(recording.status for recording in recordings))
+    return next((finding for finding in findings if finding.kind == "hang" and finding.resolved_step is None), None)
+
+
+def _of_hang(hang: Finding) -> str:
+    place = f" ({hang.subject} at {hang.location})" if hang.location else ""
+    return f"the job hung in step {hang.step:,}: {hang.message}{place}"
+
+
+def _where(recordings: Sequence[Recording]) -> str:
+    has_ranks = any(recording.status.identity.world_size > 1 for recording in recordings)
+    return f" on {rank_list(sorted(_ranks(recordings)))}" if has_ranks else ""
 
 
 def _standing_by_verdict(statuses: Sequence[Status]) -> Standing:
@@ -96,7 +143,7 @@ def _has_failed(status: Status) -> bool:
 def _failure_order(recording: Recording) -> tuple[bool, float]:
     """Puts the cause first. Once a rank has died, the others fail in their next collective."""
     error = recording.status.error
-    return error is None or error.is_echo, recording.updated
+    return error is None or error.is_echo, (error and error.time) or recording.updated
 
 
 def _is_lost(recording: Recording, now: float) -> bool:
@@ -128,4 +175,4 @@ def _idle_seconds(recording: Recording) -> float:
 def _is_idle(recording: Recording) -> bool:
     status = recording.status
     step_seconds = status.step_seconds_total / max(status.steps, 1)
-    return not status.is_paused and _idle_seconds(recording) > max(STALLED_SECONDS, _STALLED_STEPS * step_seconds)
+    return not status.is_paused and _idle_seconds(recording) > stalled_seconds(step_seconds)

@@ -12,10 +12,11 @@ from gradwatch.profiles import PHASES
 from gradwatch.records import SEVERITIES, Check, Finding, Shape, Status, verdict_of
 from gradwatch.report.checks import checks_of, in_a_line
 from gradwatch.report.logformat import encode
-from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, merge_rounds, rank_list
+from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, merge_rounds
+from gradwatch.report.outliers import outliers
 from gradwatch.report.recording import Recording
 from gradwatch.report.standing import Standing, standing_of
-from gradwatch.support.wording import count, date, listed, names, printable, size, span, table
+from gradwatch.support.wording import count, date, listed, names, printable, rank_list, size, span, table
 
 _ROUNDS_SHOWN = 8
 _CHANGES_SHOWN = 6
@@ -34,6 +35,7 @@ def as_data(recordings: Sequence[Recording]) -> dict[str, Any]:
         "verdict": saved_verdict(statuses),
         "standing": dataclasses.asdict(standing),
         "checks": {name: dataclasses.asdict(check) for name, check in _checks(statuses, standing).items()},
+        "outliers": {name: dataclasses.asdict(outlier) for name, outlier in outliers(statuses).items()},
         "findings": [
             {**dataclasses.asdict(item.finding), "model": item.model, "ranks": item.ranks}
             for item in merge_findings(statuses)
@@ -85,6 +87,7 @@ def as_text(recordings: Sequence[Recording]) -> str:
     standing = standing_of(recordings, time.time())
     lines = _opening_lines(recordings, standing)
     lines += [f"  {_watch_line(status, with_ranks)}" for status in statuses]
+    lines += [f"  {name}: {outlier}" for name, outlier in outliers(statuses).items()]
     lines += [f"  note: {note}" for note in caveats(statuses) if note not in standing.detail]
     lines += _finding_lines(merge_findings(statuses), with_ranks)
     if any(status.checks for status in statuses):
@@ -121,7 +124,7 @@ def _finding_lines(findings: Sequence[MergedFinding], with_ranks: bool) -> list[
     for item in findings:
         if item.finding.resolved_step is None:
             lines += ["", *str(item.finding).split("\n")]
-            if with_ranks:
+            if with_ranks and item.ranks != (item.finding.rank,):
                 lines.append(f"  on {rank_list(item.ranks)}")
     ended = [item for item in findings if item.finding.resolved_step is not None]
     for how in ("resolved", "withdrawn"):
@@ -207,10 +210,11 @@ def profile_text(status: Status, with_ranks: bool) -> str:
 
 def in_brief(statuses: Sequence[Status], verdict: str, with_checks: bool = True) -> str:
     """Returns the summary that `gradwatch run` ends with. Each diagnosis was printed whole when it was made."""
-    identity = statuses[0].identity
-    # Spawned workers report to their parent; under torchrun, each rank speaks for itself.
-    with_ranks = any(status.identity.rank != identity.rank for status in statuses)
-    speaker = f"gradwatch, rank {identity.rank}" if identity.world_size > 1 and not with_ranks else "gradwatch"
+    ranks = sorted({status.identity.rank for status in statuses})
+    with_ranks = len(ranks) > 1
+    # Each machine may have a `gradwatch run` of its own, and under torchrun each rank.
+    is_part = len(ranks) < max(status.identity.world_size for status in statuses)
+    speaker = f"gradwatch, {rank_list(ranks)}" if is_part else "gradwatch"
     steps = f"{count(steps_watched(statuses), 'step')} watched"
     if len(statuses) == 1:
         steps += updates(statuses[0])
@@ -324,6 +328,8 @@ def _brief(item: MergedFinding, with_ranks: bool) -> str:
         text += f", {finding.how_it_ended} at step {finding.resolved_step}"
     if with_ranks:
         text += f", on {rank_list(item.ranks)}"
+    if finding.test:
+        text += f", in {finding.test}"
     if finding.withdrawal:
         text += f": {finding.withdrawal}"
     return text

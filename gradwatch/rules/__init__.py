@@ -6,6 +6,7 @@ from gradwatch.rules.desync.graph_reused import GraphReused
 from gradwatch.rules.desync.inplace_modified import InplaceModified
 from gradwatch.rules.desync.layer_mismatch import LayerMismatch
 from gradwatch.rules.desync.pruned_regrowth import PrunedRegrowth
+from gradwatch.rules.desync.replica_drift import ReplicaDrift
 from gradwatch.rules.desync.shared_parameter import SharedParameter
 from gradwatch.rules.desync.stale_copy import StaleCopy
 from gradwatch.rules.desync.stale_graph import StaleGraph
@@ -18,6 +19,7 @@ from gradwatch.rules.desync.untied_parameter import UntiedParameter
 from gradwatch.rules.desync.untracked_parameter import UntrackedParameter
 from gradwatch.rules.health.disconnected_parameter import DisconnectedParameter
 from gradwatch.rules.health.gradient_buildup import GradientBuildup
+from gradwatch.rules.health.hang import Hang
 from gradwatch.rules.health.nonfinite_gradient import NonfiniteGradient
 from gradwatch.rules.health.stalled_update import StalledUpdate
 from gradwatch.rules.leaks.graph_growth import GraphGrowth
@@ -58,8 +60,13 @@ RULES: tuple[type[Rule], ...] = (
     StaleScheduler,
     StaleCopy,
     PrunedRegrowth,
+    ReplicaDrift,
     DisconnectedParameter,
     GradientBuildup,
     StalledUpdate,
     NonfiniteGradient,
+    Hang,
 )
+
+# A rank can hang before it has a watch, and so before it has rules.
+diagnose_hang = Hang.diagnose

@@ -20,5 +20,6 @@ def say(finding: Finding, loud: bool, is_all_clear: bool = False) -> None:
 
 def ending_line(finding: Finding) -> str:
     """Returns the line that tells of a finding that has resolved or been withdrawn."""
-    text = f"gradwatch {finding.how_it_ended}[{finding.kind}] step {finding.resolved_step}: {finding.subject}"
+    when = finding.at_step(finding.resolved_step)
+    text = f"gradwatch {finding.how_it_ended}[{finding.kind}] {when}: {finding.subject}"
     return f"{text}: {finding.withdrawal}" if finding.withdrawal else text

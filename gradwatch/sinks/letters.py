@@ -17,6 +17,8 @@ from gradwatch.records import Status
 from gradwatch.report.logformat import decode, encode
 from gradwatch.support.guard import Guard
 from gradwatch.support.interrupts import pass_on
+from gradwatch.support.processes import is_alive
+from gradwatch.support.pytest_runs import is_test_runner
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Letter:
     status: Status
     pid: int
     log: str | None = None
+    is_test_runner: bool = False
 
 
 # Set in a worker of `gradwatch run`, and nowhere else.
@@ -42,11 +45,12 @@ _guard = Guard()
 
 
 def post(status: Status, log: Path | None) -> None:
-    if mailbox is None:
+    # Nobody would remove the folder again once the launcher has gone.
+    if mailbox is None or not is_alive(mailbox.launcher_pid):
         return
-    letter = Letter(replace(status, current=None, rounds=()), os.getpid(), str(log) if log else None)
-    name = hashlib.sha256(ascii((letter.pid, status.identity)).encode()).hexdigest()[:16]
-    draft = mailbox.folder / f"{name}.{threading.get_ident()}"
+    letter = Letter(replace(status, current=None, rounds=()), os.getpid(), str(log) if log else None, is_test_runner())
+    name = hashlib.sha256(ascii(status.identity).encode()).hexdigest()[:16]
+    draft = mailbox.folder / f"{letter.pid}-{name}.{threading.get_ident()}"
     try:
         mailbox.folder.mkdir(mode=0o700, exist_ok=True)
         draft.write_text(json.dumps(encode(letter)))
@@ -54,6 +58,10 @@ def post(status: Status, log: Path | None) -> None:
     except OSError as error:
         pass_on(error)
         _guard.say_once("mailbox", f"this worker's findings will be missing from the summary: {error}")
+
+
+def has_written(folder: Path, pid: int) -> bool:
+    return any(folder.glob(f"{pid}-*.json"))
 
 
 def read(folder: Path) -> list[Letter]:

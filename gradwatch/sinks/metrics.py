@@ -21,10 +21,11 @@ from gradwatch.support.wording import printable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 MOST_NAMED_FINDINGS = 16
-# Fewer findings are named where a watch would otherwise have more series than this, but never fewer than so many.
+MOST_NAMED_MODULES = 10
+# Where a watch would have more series than this, fewer findings are named, and then fewer modules.
 _MOST_SERIES = 300
 _FEWEST_NAMED_FINDINGS = 4
-MOST_NAMED_MODULES = 10
+_FEWEST_NAMED_MODULES = 1
 _LONGEST_LABEL = 200
 _LONGEST_FIX = 500
 # Process ids repeat between machines and containers, so the `process` label has this before the id.
@@ -111,11 +112,13 @@ def render(statuses: Sequence[Status], *, reports_end: bool) -> bytes:
     for status in sorted(statuses, key=lambda status: status.current.time if status.current else 0):
         process = {"run": label_value(status.identity.run), "rank": str(status.identity.rank)}
         watch = {**process, "model": label_value(status.identity.model)}
-        own = [*_progress(status, reports_end), *_model(status), *_profile(status)]
+        own = [*_progress(status, reports_end), *_model(status), *_phases(status)]
         own += [*_findings(status), *_checks(status)]
         machine = list(_machine(status))
         room = _MOST_SERIES - sum(value is not None for _, _, value in (*own, *machine))
-        own += _named_findings(status, min(max(room, _FEWEST_NAMED_FINDINGS), MOST_NAMED_FINDINGS))
+        modules = list(_modules(status))[: max(room - _FEWEST_NAMED_FINDINGS, _FEWEST_NAMED_MODULES)]
+        own += modules
+        own += _named_findings(status, min(max(room - len(modules), _FEWEST_NAMED_FINDINGS), MOST_NAMED_FINDINGS))
         for common, samples in ((watch, own), (process, machine)):
             for name, labels, value in samples:
                 if value is not None:
@@ -188,11 +191,14 @@ def _model(status: Status) -> Iterator[Sample]:
             yield "memory_bytes", {"device": use.device, "category": use.category}, use.bytes
 
 
-def _profile(status: Status) -> Iterator[Sample]:
+def _phases(status: Status) -> Iterator[Sample]:
     for name, seconds in zip(PHASES, status.phase_seconds, strict=False):
         yield "phase_seconds_total", {"phase": name}, seconds
     for name, seconds in zip(PHASES, status.device_seconds, strict=False):
         yield "phase_device_seconds", {"phase": name}, seconds
+
+
+def _modules(status: Status) -> Iterator[Sample]:
     if profile := status.profile:
         saved = Counter[str]()
         for _, branch in fold(profile.modules).descend():

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from gradwatch.read import frames, source
-from gradwatch.read.frames import Position
-from gradwatch.speed.stacks import Stack
+from gradwatch.read.frames import Position, Stack
 
 # With fewer samples, a share is mostly chance.
 _MIN_SAMPLES = 24

@@ -9,15 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 
-from gradwatch.read import frames, gc_pause
-from gradwatch.read.frames import Position
+from gradwatch.read.frames import Stack, stack_of
 from gradwatch.support.interrupts import tolerating
 from gradwatch.support.worker import Worker
-
-# The positions of a thread's frames, outermost first.
-Stack = tuple[Position, ...]
 
 # The sampling ends by itself, since training may pause or stop in the middle of it.
 _MAX_SAMPLES = 2048
@@ -114,24 +109,6 @@ class StackSampler:
         A pause of any length counts as the usual one. Any time beyond it went to the call that kept the GIL.
         """
         return self._pause * min(seconds / pause, 1) + max(seconds - pause, 0)
-
-
-def stack_of(thread_id: int) -> Stack:
-    # Python 3.11 deadlocks if a collection begins inside this call and frees a `threading.local`.
-    with gc_pause.paused():
-        return _positions(sys._current_frames().get(thread_id))
-
-
-def _positions(innermost: FrameType | None) -> Stack:
-    if innermost is None:
-        return ()
-    return tuple((frame.f_code, frame.f_lineno or _last_line(frame)) for frame in frames.stack(innermost))[::-1]
-
-
-def _last_line(frame: FrameType) -> int:
-    """The jump at the end of a loop can have no line, and it is just there that a thread gives way to the sampler."""
-    earlier = [line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti]
-    return earlier[-1] if earlier else frame.f_code.co_firstlineno
 
 
 if hasattr(os, "register_at_fork"):

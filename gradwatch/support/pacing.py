@@ -16,6 +16,10 @@ _LONGEST_INTERVAL = 1024
 _SHORT_RUN_STEPS = 64
 _SHORT_RUN_SECONDS = 1.0
 
+# A job has stalled once it has been idle for this long, and for as long as so many of its steps take.
+STALLED_SECONDS = 15.0
+_STALLED_STEPS = 10
+
 
 class _Waits(threading.local):
     seconds = 0.0
@@ -37,6 +41,11 @@ def waiting() -> Iterator[None]:
         yield
     finally:
         _waits.seconds += work_time() - started
+
+
+def stalled_seconds(step_seconds: float) -> float:
+    """Returns how long a job with steps of this length must be idle to have stalled."""
+    return max(STALLED_SECONDS, _STALLED_STEPS * step_seconds)
 
 
 def is_power_of_two(count: int) -> bool:

@@ -71,6 +71,15 @@ def listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
+def rank_list(ranks: Sequence[int]) -> str:
+    """Returns `rank 3`, or `ranks 0-2, 7`."""
+    present = set(ranks)
+    starts = [rank for rank in ranks if rank - 1 not in present]
+    ends = [rank for rank in ranks if rank + 1 not in present]
+    spans = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(spans)
+
+
 def carrier(path: str) -> str:
     """Returns `state` for `state[0]`, since the parts of a recurrent state are carried together."""
     return re.sub(r"\[[0-3]\]$", "", path)

@@ -10,6 +10,7 @@ from gradwatch.commands.gate import give_verdict
 from gradwatch.config import Settings
 from gradwatch.core import listeners
 from gradwatch.core.findings import MOST_FINDINGS, Findings
+from gradwatch.records import Ending
 from gradwatch.report import summary
 from gradwatch.report.reader import read_logs
 from gradwatch.rules.base import Rule
@@ -75,7 +76,7 @@ def test_a_withdrawn_finding_no_longer_counts(doubt, tmp_path, caplog):
     (recording,) = read_logs([tmp_path], [])
     assert recording.status.findings == (finding,)
     assert "withdrawn at step 6: `head` had its turn" in summary.as_text([recording])
-    assert give_verdict([recording.status], 0, "info", None) == 0
+    assert give_verdict([recording.status], 0, Ending(), "info", None) == 0
     messages.flush()
     assert caplog.text.count("gradwatch withdrawn[hook_leak] step 6: `head`: `head` had its turn") == 1
 

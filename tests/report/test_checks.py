@@ -12,11 +12,14 @@ from gradwatch.report.summary import in_brief
 from tests.report.samples import LEAK, VERSION_1, Run, save
 
 TOO_FEW = Check("unchecked", "too few steps: it takes 40")
+ALONE = Check("unchecked", "one rank")
 
 
 def measured(steps=50, checks=None, **options):
     run = Run(steps, **options)
     held = {name: Check("held", f"{name} was measured") for name in CHECKS if name != "exit"}
+    if options.get("world_size", 1) == 1:
+        held["replicas"] = ALONE
     run.checks = tuple((held | (checks or {})).items())
     return run
 
@@ -36,7 +39,7 @@ def test_a_check_holds_only_if_it_does_on_every_rank(tmp_path, checks_in):
     checks = checks_in(tmp_path)
     assert checks["graphs"] == Check("broken", "graph_leak (total) since step 12")
     assert checks["memory"] == Check("unchecked", "too few steps: it takes 40, on rank 1")
-    assert {checks[name].state for name in ("updates", "gradients", "speed", "exit")} == {"held"}
+    assert {checks[name].state for name in ("updates", "gradients", "speed", "replicas", "exit")} == {"held"}
 
 
 def test_a_missing_rank_leaves_all_unchecked(tmp_path, checks_in):
@@ -48,7 +51,7 @@ def test_a_missing_rank_leaves_all_unchecked(tmp_path, checks_in):
 def test_a_watch_that_never_stepped_has_no_say(tmp_path, checks_in):
     save(measured(), tmp_path)
     save(measured(0, dict.fromkeys(CHECKS, TOO_FEW), model="Teacher"), tmp_path)
-    assert {check.state for check in checks_in(tmp_path).values()} == {"held"}
+    assert {check.state for check in checks_in(tmp_path).values() if check != ALONE} == {"held"}
 
 
 def test_a_withdrawn_finding_breaks_nothing(tmp_path, checks_in):
@@ -67,7 +70,7 @@ def test_exit_follows_the_end_of_the_log(tmp_path, checks_in, state, check):
 
 def test_a_log_of_an_earlier_release_holds_nothing(tmp_path, checks_in):
     save(Run(50), tmp_path)
-    assert set(checks_in(tmp_path).values()) == {Check("unchecked", "the log does not say")}
+    assert set(checks_in(tmp_path).values()) == {Check("unchecked", "the log does not say"), ALONE}
     assert "held" not in {check.state for check in checks_in(VERSION_1).values()}
 
 

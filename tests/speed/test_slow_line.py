@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from gradwatch.read import frames
+from gradwatch.read.frames import stack_of
 from gradwatch.speed.slow_line import find_slow_line
-from gradwatch.speed.stacks import stack_of
 
 
 def here():

@@ -31,7 +31,7 @@ def fleet() -> Dashboard:
         "Waiting for data": (
             "Share of the time, on the rank that waits most. By the accelerator's clock, if there is one.",
             "percentunit",
-            runs.data_share(),
+            runs.share_of("data"),
         ),
         "Saved for backward": ("By the rank that saves most.", "bytes", runs.now("saved_tensor_bytes")),
     }
@@ -175,6 +175,7 @@ def _summary() -> list[Panel]:
         _verdicts("Verdict", "Over all ranks, if the run was seen in the last hour.", ONE_RUN).height(4),
         _findings(ranks, ["rank"]),
         *map(_check, CHECKS),
+        _ranks_heard(),
         _time_left(ranks),
         figure(
             "Retained graphs",
@@ -205,7 +206,14 @@ def _check(name: str) -> Panel:
     state = f"(min({last}) == 0) or (group({unchecked}) * -1) or min({held})"
     description = "Over the chosen ranks. The job's page and its report say what was measured, or why it was not."
     panel = figure(f"Check: {name}", description, "none", state, absent="unchecked", last_known=True)
-    return named(panel.span(4).height(3), {1: ("held", "green"), 0: ("broken", "red"), -1: ("unchecked", "text")})
+    return named(panel.span(3).height(3), {1: ("held", "green"), 0: ("broken", "red"), -1: ("unchecked", "text")})
+
+
+def _ranks_heard() -> Panel:
+    heard = f"count(group by (rank) ({ONE_RUN.now('world_size')}))"
+    missing = f"clamp_min(max({ONE_RUN.now('world_size')}) - {heard}, 0)"
+    description = "Ranks of the run that Prometheus does not hear: they have died, have ended, or are not watched."
+    return figure("Ranks not heard", description, "none", missing, colors={1: "orange"}).span(3).height(3)
 
 
 def _learning() -> list[Panel]:
@@ -214,7 +222,7 @@ def _learning() -> list[Panel]:
     return [
         graph(
             "Health findings",
-            "Ranks whose weights are NaN, are not moving, get no gradient or get old ones. Resume from before a rise.",
+            "Ranks that hang, or whose weights are NaN, are not moving, get no gradient or get old ones.",
             "none",
             {"{{kind}}": f"sum by (kind) (max by (kind, rank) ({health}) > bool 0)"},
             width=12,
@@ -394,6 +402,9 @@ def _ranks() -> list[Panel]:
         "Host memory by rank": ("bytes", ranks.now("host_used_bytes")),
         "Retained graphs by rank": ("short", ranks.now("retained_graphs")),
         "Step time by rank": ("s", ranks.step_seconds()),
+        "Waiting for data by rank": ("percentunit", ranks.share_of("data")),
+        "Time in backward by rank": ("percentunit", ranks.share_of("backward")),
+        "Steps by rank": ("short", ranks.now("steps_total")),
         "Idle time by rank": ("s", ranks.now("idle_seconds")),
         "Parameters by rank": ("short", ranks.now("parameters")),
     }

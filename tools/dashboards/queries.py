@@ -29,12 +29,12 @@ class Scope:
     def step_seconds(self) -> str:
         return f"{self.rate('step_seconds_total')} / ({self.rate('steps_total')} > 0)"
 
-    def data_share(self) -> str:
+    def share_of(self, phase: str) -> str:
         """The host's clock counts a wait for the GPU as data, so it serves only a watch with no clock on its device."""
-        is_data = 'phase="data"'
+        is_phase = f'phase="{phase}"'
         whole = f"sum by ({WATCH}) ({self.now('phase_device_seconds')})"
-        on_device = f"sum by ({WATCH}) ({self.now('phase_device_seconds', is_data)}) / ({whole} > 0)"
-        on_host = self.fresh(f"rate({self.raw('phase_seconds_total', is_data)}[$__rate_interval])")
+        on_device = f"sum by ({WATCH}) ({self.now('phase_device_seconds', is_phase)}) / ({whole} > 0)"
+        on_host = self.fresh(f"rate({self.raw('phase_seconds_total', is_phase)}[$__rate_interval])")
         return f"({on_device} or ({on_host} unless on ({WATCH}) {whole}))"
 
 

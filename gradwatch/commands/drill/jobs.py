@@ -44,7 +44,7 @@ class Process:
         self._log = folder / "output"
         with open(self._log, "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "drill.py", job.fate],
+                [sys.executable, "drill.py", job.fate, str(Path(stack.folder, f"store-{scenario.name}"))],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.PIPE,

@@ -45,6 +45,12 @@ SCENARIOS = {
         Scenario("nan", (Job("nan"),), {"GradwatchNotLearning": _WEIGHT}),
         Scenario("hang", (Job("wait"), Job("hang", rank=1)), {"GradwatchStalled": "rank 1 stopped first"}),
         Scenario(
+            "deadlock",
+            (Job("ddp"), Job("ddp-barrier", rank=1)),
+            {"GradwatchNotLearning": f"`rank 1` {_LINE} holds up", "GradwatchStalled": "stopped first"},
+        ),
+        Scenario("drift", (Job("ddp"), Job("ddp-mask", rank=1)), {"GradwatchDesync": f"{_WEIGHT} differs"}),
+        Scenario(
             "crash",
             (Job("crash", pushes=True),),
             {"GradwatchDesync": _WEIGHT, "GradwatchVanished": "rank 0 ended with an error"},

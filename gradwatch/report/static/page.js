@@ -70,7 +70,7 @@ function findingCard(finding) {
     element("div", "labels",
       element("span", "pill", finding.withdrawn ? "withdrawn" : finding.severity),
       element("code", "", finding.kind),
-      element("span", "quiet", [...whose(finding), when].join(" · "))),
+      element("span", "quiet", [...whose(finding), when, finding.test].filter(Boolean).join(" · "))),
     element("p", "message", ...prose(finding.message)),
     siteOf(finding),
     ...finding.notes.map((note) => element("p", "note", ...prose(note))),
@@ -102,6 +102,14 @@ function showChecks() {
       element("dd", "", ...prose(detail))))));
 }
 
+function showOutliers() {
+  const outliers = Object.entries(view.outliers ?? {});
+  byId("outliers").hidden = !outliers.length;
+  byId("outliers").lastElementChild.replaceChildren(...outliers.map(([name, { rank, why }]) => element("div", rank == null ? "resolved" : "warning",
+    element("dt", "", capital(name), rank != null && element("span", "pill", `rank ${rank}`)),
+    element("dd", "", why))));
+}
+
 const keyOf = (watch) => JSON.stringify([watch.rank, watch.model, watch.started]);
 
 function showChoice() {
@@ -112,12 +120,13 @@ function showChoice() {
     watch.state === "failed" ? "failed" : someRun && watch.state === "finished" && "ended",
   ].filter(Boolean).join(" · "));
   whenChanged("choice", view.watches.map(keyOf), () => {
-    // Stay with the chosen watch, or start on the one with the most urgent finding.
+    // Stay with the chosen watch, or start on the one with the most urgent finding, or else on the slowest rank.
     const [urgent] = view.findings;
     const chosen = view.watches.findIndex((watch) => keyOf(watch) === choice.value);
     const first = view.watches.findIndex((watch) => watch.model === urgent?.model && urgent.ranks.includes(watch.rank));
     choice.replaceChildren(...view.watches.map((watch) => new Option("", keyOf(watch))));
-    choice.selectedIndex = Math.max(0, chosen < 0 ? first : chosen);
+    const slowest = view.watches.findIndex((watch) => watch.rank === view.outliers?.slowest?.rank);
+    choice.selectedIndex = [chosen, first, slowest, 0].find((index) => index >= 0);
     choice.parentNode.hidden = labels.length < 2;
   });
   labels.forEach((label, index) => { choice.options[index].text = label; });
@@ -169,6 +178,7 @@ function show() {
     byId("others").replaceChildren(...view.others.map((note) => element("li", "", capital(note))));
   });
   whenChanged("findings", [view.findings, view.watches.length], showFindings);
+  whenChanged("outliers", view.outliers ?? {}, showOutliers);
   whenChanged("changes", [view.shape_changes, view.rounds, view.watches.length], () => showChanges(byId("changes"), view, whose));
   showChoice();
   showWatch();

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from gradwatch.patches import temporary
 from gradwatch.patches.patch import Patch
 from gradwatch.read import frames
-from gradwatch.read.frames import Position
+from gradwatch.read.frames import Position, Stack, stack_of
 from gradwatch.records import Site
-from gradwatch.speed.stacks import Stack, stack_of
 
 _MAX_STACKS_KEPT = 1024
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from math import ceil
 
 from gradwatch.read import frames
-from gradwatch.read.frames import Position
+from gradwatch.read.frames import Position, Stack, stack_of
 from gradwatch.records import Finding, Kind, Severity
 from gradwatch.rules.base import Rule, Step
 from gradwatch.speed import containers
 from gradwatch.speed.containers import Growing
 from gradwatch.speed.rise import STEEP_DOUBLINGS, Rise
 from gradwatch.speed.slow_line import SlowLine, find_slow_line
-from gradwatch.speed.stacks import Stack, StackSampler, stack_of
+from gradwatch.speed.stacks import StackSampler
 from gradwatch.support.pacing import Backoff
 from gradwatch.support.wording import count, duration, size
 

@@ -54,6 +54,9 @@ def test_the_quick_drill_reaches_an_operators_own_receivers(programs, capsys, mo
         ("desync", "page", "Desync"),
         ("nan", "page", "NotLearning"),
         ("hang", "quiet", "Stalled"),
+        ("deadlock", "page", "NotLearning"),
+        ("deadlock", "quiet", "Stalled"),
+        ("drift", "page", "Desync"),
         ("crash", "page", "Desync"),
         ("crash", "quiet", "Vanished"),
         ("restart", "page", "Desync"),
@@ -63,7 +66,11 @@ def test_the_quick_drill_reaches_an_operators_own_receivers(programs, capsys, mo
     }
     assert {each["groupLabels"]["run"] for each in heard["/hook"]} == {s.run for s in SCENARIOS.values() if s.expected}
     pages = {each["attachments"][0]["title"]: each["attachments"][0]["text"] for each in heard["/slack"]}
-    assert len(pages) == 4
+    assert len(pages) == 6
+    line = (ROOT / "gradwatch/demos/drill.py").read_text().split("\n").index("        torch.distributed.barrier()") + 1
+    assert (
+        f"'rank 1' (drill.py:{line}) holds up the whole job" in pages["[critical] GradwatchNotLearning: drill-deadlock"]
+    )
     page = pages["[critical] GradwatchDesync: drill-restart"]
     assert re.search(r"'0\.weight' \(drill\.py:\d+\).*\nFix: call gradwatch\.resync\(\)", page)
 

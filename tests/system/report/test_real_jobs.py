@@ -15,7 +15,7 @@ from torch import nn
 import gradwatch
 from gradwatch.cli import main
 from gradwatch.read.graph import READS_SAVED
-from gradwatch.report import standing
+from gradwatch.support import pacing
 from tests.kit import MIB, mlp, step, train
 from tests.support import wait_for
 from tests.system.forks import forked, started
@@ -149,7 +149,7 @@ def test_the_page_hears_how_a_job_ends_after_its_watch(browser, start, order, wo
 
 
 def test_a_job_that_hangs_is_stalled_and_for_how_long(browser, monkeypatch):
-    monkeypatch.setattr(standing, "STALLED_SECONDS", 2)
+    monkeypatch.setattr(pacing, "STALLED_SECONDS", 2)
     model, opt, watch = network()
     browser.get(watch.url)
     says(browser, "not watched", "unwatched")

@@ -1,0 +1,51 @@
+"""Notes the exit status of each watched program, which only the process that started it is told.
+
+A program cannot say that it was killed, and Python does not tell its exit handlers the status.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import subprocess
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gradwatch.sinks import letters
+
+
+class Exit(NamedTuple):
+    # As `subprocess` gives it: negative for a signal.
+    status: int
+    # The Unix time at which the parent learnt of it.
+    time: float
+
+
+def record(mailbox: Path) -> None:
+    """Notes the status of every watched program that this process waits for through `subprocess`."""
+    if os.name != "posix":
+        return
+    original = subprocess.Popen._handle_exitstatus  # type: ignore[attr-defined]
+
+    @functools.wraps(original)
+    def note_status(process: subprocess.Popen[Any], *arguments: object, **keywords: object) -> None:
+        original(process, *arguments, **keywords)
+        note(mailbox, process.pid, process.returncode)
+
+    subprocess.Popen._handle_exitstatus = note_status  # type: ignore[attr-defined]
+
+
+def note(mailbox: Path, pid: int, status: int) -> None:
+    with contextlib.suppress(OSError):
+        if letters.has_written(mailbox, pid):
+            (mailbox / f"{pid}.exit").write_text(str(status))
+
+
+def read(mailbox: Path) -> dict[int, Exit]:
+    """Returns the exits by process id."""
+    exits = {}
+    for path in mailbox.glob("*.exit"):
+        with contextlib.suppress(OSError, ValueError):
+            exits[int(path.stem)] = Exit(int(path.read_text()), path.stat().st_mtime)
+    return exits

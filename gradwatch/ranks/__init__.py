@@ -1,0 +1,1 @@
+"""Where this process stands when it stalls, and how it compares with the other ranks of its job."""
