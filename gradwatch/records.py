@@ -463,6 +463,8 @@ class Status:
     earlier_device_seconds: tuple[float | None, ...] = ()
     # It was given `log_dir`, so its job's other ranks should have logs too.
     always_logs: bool = False
+    # It has read a note of the next rank, which is watched too.
+    has_heard_next_rank: bool = False
 
     @property
     def device_seconds(self) -> tuple[float | None, ...]:

@@ -91,7 +91,10 @@ def test_a_rule_is_one_file_that_no_other_imports_and_has_its_test():
     for rule in RULES:
         _, _, family, name = rule.__module__.split(".")
         assert name == rule.kind.name
-        assert (ROOT / "tests/rules" / family / f"test_{name}.py").exists()
+        # A rule that needs several processes has system tests alone.
+        assert any(
+            (ROOT / folder / f"test_{name}.py").exists() for folder in (f"tests/rules/{family}", "tests/system/ranks")
+        )
 
 
 def test_some_kind_breaks_each_check():

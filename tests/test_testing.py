@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from torch import nn
 
 from gradwatch.testing import expect_healthy
+from tests.kit import mlp, step
 
 
 @pytest.fixture
@@ -73,4 +75,19 @@ def test_validation_alone_can_be_checked_whatever_the_environment_says(model, mo
 
 def test_a_bad_severity_is_refused(model):
     with pytest.raises(ValueError, match="fail_on must be one of"), expect_healthy(model, fail_on="fatal"):
+        pass
+
+
+def test_with_no_arguments_it_watches_whatever_trains(faulty):
+    kept = []
+    with pytest.raises(AssertionError, match="`kept` keeps") if faulty else contextlib.nullcontext(), expect_healthy():
+        model = mlp()
+        opt = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(60):
+            loss = step(model, opt)
+            kept.append(loss if faulty else loss.item())
+
+
+def test_with_no_arguments_a_block_that_trains_nothing_fails():
+    with pytest.raises(AssertionError, match="of any model, so nothing was checked"), expect_healthy():
         pass

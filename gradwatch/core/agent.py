@@ -295,6 +295,7 @@ class Agent:
             log_dir=self.outputs.log_folder,
             unseen=(*run.guard.unseen, *self.recorder.replays.unseen, *run.peers.unseen),
             checks=self._listeners.checks.now(),
+            has_heard_next_rank=run.peers.has_heard_next_rank,
             always_logs=self.settings.log_dir is not None,
         )
         return Ending().applied_to(status) if self._is_between_tasks else status

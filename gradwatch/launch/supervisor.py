@@ -72,6 +72,7 @@ class Supervisor:
 
     def conclude_command(self, status: int, ending: Ending) -> int:
         """Concludes once a command has ended. Its own status says less than the error of a worker does."""
+        self._concluding.acquire()
         worker_letters = self._last_letters(status)
         if any(letter.status.error for letter in worker_letters):
             ending = Ending()
@@ -89,7 +90,11 @@ class Supervisor:
         self._auto.stop_finding()
         workers_ending = workers.ending_of(worker_letters, self._job.mailbox)
         shutil.rmtree(self._job.mailbox, ignore_errors=True)
-        ending = Ending(own_ending.error or workers_ending.error, workers_ending.unseen)
+        unseen = workers_ending.unseen
+        # Under a launcher, each rank has its own `gradwatch run` and speaks for itself.
+        if self._identity.world_size == 1 and self._job.profile_steps is None:
+            unseen += workers.absent_ranks([*self._auto.statuses(), *(letter.status for letter in worker_letters)])
+        ending = Ending(own_ending.error or workers_ending.error, unseen)
         shutdown.finish(ending, error)
         workers.amend_logs(worker_letters, ending)
         # The error of a worker stays that worker's alone, so that the summary can name its rank.

@@ -6,6 +6,7 @@ import contextlib
 import json
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from gradwatch.report.reader import LogError, read_log
 from gradwatch.sinks import letters, runlog
 from gradwatch.sinks.letters import Letter
 from gradwatch.support.processes import is_alive
-from gradwatch.support.wording import printable
+from gradwatch.support.wording import agree, printable, rank_list
 
 # A worker leaves this file in the mailbox once it has taken the steps that were to be profiled.
 STOPPED = "stopped"
@@ -91,6 +92,20 @@ def ending_of(workers: Sequence[Letter], mailbox: Path) -> Ending:
         with contextlib.suppress(OSError, ValueError):
             unseen.append(printable(json.loads(path.read_bytes())))
     return Ending(failed.error if failed else None, tuple(dict.fromkeys(unseen)))
+
+
+def absent_ranks(watches: Sequence[Status]) -> tuple[str, ...]:
+    """Returns a note for each run that has ranks of which neither the job nor its other ranks have heard."""
+    by_run = defaultdict[str, list[Status]](list)
+    for watch in watches:
+        by_run[watch.identity.run].append(watch)
+    notes = []
+    for run in by_run.values():
+        absent = set(range(max(watch.identity.world_size for watch in run))) - {watch.identity.rank for watch in run}
+        # Where ranks hear one another, they name any that is not watched. The rest are on other machines.
+        if absent and not any(watch.has_heard_next_rank or watch.unseen for watch in run):
+            notes.append(f"{rank_list(sorted(absent))} {agree(list(absent), 'was', 'were')} not watched")
+    return tuple(notes)
 
 
 def _silence_of(letter: Letter) -> str:

@@ -92,7 +92,7 @@ class Comparison:
         self._unequal_marks = 0
         self._longest_mended = 0
         self._third_rank: int | None = None
-        self._were_gradients_equal = False
+        self._were_gradients_equal = True
 
     @property
     def peers(self) -> list[int]:
@@ -108,6 +108,11 @@ class Comparison:
         replica = self.replica
         is_repair_open = replica.carried is not None and replica.carried.repairs > self.repairs_compared
         return not is_repair_open and (not replica.checkpoints or self.compared is replica.checkpoints[-1])
+
+    @property
+    def is_between_averages(self) -> bool:
+        """Whether the ranks have been apart for about as long before, and were made equal again."""
+        return self.compared is not None and self._steps_apart() <= 2 * self._longest_mended
 
     def update(self, exchange: Exchange, name: str, is_ending: bool) -> None:
         notes = exchange.notes
@@ -136,7 +141,8 @@ class Comparison:
             self.first_unequal = self.first_unequal or checkpoint
             self._unequal_marks += 1
             (_, second), *rest = theirs.items()
-            self._were_gradients_equal = second is not None and second.gradients == checkpoint.mark.gradients
+            if second and checkpoint.mark.gradients is not None:
+                self._were_gradients_equal = second.gradients == checkpoint.mark.gradients
             agreeing = (rank for rank, mark in rest if mark and second and mark.has_weights_of(second))
             self._third_rank = next(agreeing, None)
             return
@@ -161,21 +167,19 @@ class Comparison:
         return {way: steps - before.get(way, 0) for way, steps in self.compared.ways.items()}
 
     def _is_local_sgd(self) -> bool:
-        assert self.compared
-        return bool(self._ways().get("no_sync")) or (self.compared.has_hook and not self._were_gradients_equal)
+        return bool(self._ways().get("no_sync")) or (self.replica.has_hook and not self._were_gradients_equal)
 
     def _is_confirmed(self, is_ending: bool) -> bool:
-        if not (self.first_unequal and self.compared):
+        if not (self.first_unequal and self.compared) or self.is_between_averages:
             return False
-        steps = self._steps_apart()
-        if steps <= 2 * self._longest_mended:
-            return False
-        if self._is_local_sgd():
-            return steps >= (STEPS_TO_CONFIRM_BYPASS if self.compared.is_final else _STEPS_OF_LOCAL_SGD)
-        if self._ways().get("bypassed"):
-            return steps >= STEPS_TO_CONFIRM_BYPASS
         # A last checkpoint alone may have been taken after one rank has loaded other weights.
-        return self._unequal_marks >= _MARKS_TO_CONFIRM or (is_ending and self.compared.mark.after_update is not None)
+        is_last_update = is_ending and self.compared.mark.after_update is not None
+        if self._unequal_marks < _MARKS_TO_CONFIRM and not is_last_update:
+            return False
+        if self._is_local_sgd() and not self.compared.is_final:
+            return self._steps_apart() >= _STEPS_OF_LOCAL_SGD
+        has_stepped_alone = self._is_local_sgd() or self._ways().get("bypassed")
+        return not has_stepped_alone or self._steps_apart() >= STEPS_TO_CONFIRM_BYPASS
 
     def _is_explained(self) -> bool:
         """What may be rounding is looked at again, since it may grow."""

@@ -57,6 +57,7 @@ class Peers(Listener):
         self.on_comparison: list[Callable[[], None]] = []
         # What keeps this watch's verdict from speaking for the next rank, as a sentence.
         self.unseen: tuple[str, ...] = ()
+        self.has_heard_next_rank = False
         self._counts = Counts(subscriptions)
         self.replicas = Replicas(subscriptions, models, optimizers, self._note_progress)
         self._identity = identity
@@ -151,9 +152,6 @@ class Peers(Listener):
     def looked_at(self, stall: Stall | None) -> None:
         for callback in self.on_stall:
             self._guard.run("hang", callback, stall)
-        # One rank alone can see that a wrapper is bypassed, also where there is no store.
-        if self.replicas.bypasses:
-            self._compared()
         if owner := self._owner:
             owner.tell_news()
 
@@ -174,6 +172,7 @@ class Peers(Listener):
 
     def notes_arrived(self, exchange: Exchange, is_ending: bool) -> None:
         note = exchange.notes.get(exchange.next)
+        self.has_heard_next_rank |= note is not None
         is_overdue = is_ending or exchange.age > _SECONDS_FOR_FIRST_NOTE
         if note is None and is_overdue and self._counts.has_stepped_together:
             self.unseen = (f"rank {exchange.next} was not watched",)
@@ -192,6 +191,9 @@ class Peers(Listener):
     def _note_progress(self) -> None:
         if self._sharing:
             self._sharing.note_progress()
+        # One rank alone can see that a wrapper is bypassed.
+        if self.replicas.bypasses:
+            self._compared()
 
     def _doubt_of(self, comparison: Comparison, sharing: Sharing) -> str | None:
         checkpoints = comparison.replica.checkpoints
@@ -204,6 +206,6 @@ class Peers(Listener):
         most = _MOST_UNCOMPARED_AT_END if self._has_ended or sharing.trouble else _MOST_UNCOMPARED
         if comparison.compared is None or uncompared > most:
             return sharing.trouble or "the next rank has no checksums of the same steps"
-        if comparison.first_unequal:
+        if comparison.first_unequal and not comparison.is_between_averages:
             return f"too early to tell: the weights have differed since step {comparison.first_unequal.details.steps:,}"
         return None

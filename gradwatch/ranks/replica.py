@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from gradwatch.model.optimizers import TrackedOptimizer
 from gradwatch.ranks import groups
 from gradwatch.ranks.checksums import Reading, bits, can_sum, digest, key_of, norm
 from gradwatch.ranks.notes import CarriedState, Details, Mark, Sums
@@ -36,8 +37,6 @@ class Checkpoint:
     details: Details
     # The steps so far that went each way.
     ways: Mapping[Way, int]
-    # A communication hook may average over fewer ranks on purpose.
-    has_hook: bool
     # Where the optimizer steps.
     site: Site | None
     is_final: bool
@@ -65,6 +64,8 @@ class Replica:
         self.name = name
         self.title = type(inner_of(wrapper)).__name__
         self.ways = Counter[Way]()
+        # A communication hook may average over fewer ranks on purpose, as that of post-local SGD does.
+        self.has_hook = False
         # These are replaced whole, so that other threads need no lock.
         self.checkpoints: tuple[Checkpoint, ...] = ()
         self.carried: CarriedState | None = None
@@ -81,6 +82,7 @@ class Replica:
 
     def wrap(self, wrapper: DistributedDataParallel) -> None:
         self.wrapper = weakref.ref(wrapper)
+        self._group = weakref.ref(wrapper.process_group)
         self.ranks = groups.members_of(wrapper.process_group)
         self._ignored = {name.replace("_orig_mod.", "") for name in wrapper.parameters_to_ignore}
         self.refresh()
@@ -91,10 +93,13 @@ class Replica:
         self.module_ids = {id(module) for _, module in named_modules(root)} if root is not None else set()
         parameters = self.parameters()
         self.parameter_names = tuple(parameters)
-        self.parameter_ids = set(map(id, parameters.values()))
+        self._parameter_ids = set(map(id, parameters.values()))
 
     def note_bypass(self, position: frames.Position | None) -> None:
         self.bypass_position = position
+
+    def is_held_by(self, optimizers: Iterable[TrackedOptimizer]) -> bool:
+        return any(not tracked.held.isdisjoint(self._parameter_ids) for tracked in optimizers)
 
     def is_of(self, wrapper: DistributedDataParallel) -> bool:
         return self._module() is inner_of(wrapper)
@@ -110,13 +115,13 @@ class Replica:
     def parameters(self) -> dict[str, Tensor]:
         """Returns the parameters that must be equal on all ranks. Experts that the wrapper ignores need not be."""
         root = self._module()
-        by_id = {
-            id(tensor): (name, tensor)
-            for prefix, module in reversed(list(named_modules(root) if root is not None else ()))
-            for key, tensor in module._parameters.items()
-            if tensor is not None and tensor.requires_grad and (name := join(prefix, key)) not in self._ignored
-        }
-        return {name: tensor for name, tensor in reversed(by_id.values()) if can_sum(tensor)}
+        by_id: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in named_modules(root) if root is not None else ():
+            for key, tensor in module._parameters.items():
+                name = join(prefix, key)
+                if tensor is not None and tensor.requires_grad and name not in self._ignored and can_sum(tensor):
+                    by_id.setdefault(id(tensor), (name, tensor))
+        return dict(by_id.values())
 
     def read_gradients(self, optimizer: Optimizer) -> None:
         held_ids = set(map(id, tensors_in(optimizer)))
@@ -170,10 +175,9 @@ class Replica:
 
     def _begin(self, tick: int, steps: int, parameters: Mapping[str, Tensor]) -> _Draft:
         draft = self._draft = self._draft or _Draft()
-        wrapper = self.wrapper()
         draft.tick = tick
         draft.steps = steps
-        draft.collectives = groups.collectives_of(wrapper.process_group) if wrapper is not None else None
+        draft.collectives = groups.collectives_of(self._group())
         draft.shapes = {name: digest([shape_of(tensor)]) % 2**16 for name, tensor in parameters.items()}
         draft.ways = dict(self.ways)
         draft.site = self.checkpoints[-1].site if self.checkpoints else None
@@ -199,8 +203,8 @@ class Replica:
         gradients = total("gradient") if any(numbers.get("gradient", {}).values()) else None
         mark = Mark(draft.tick, draft.collectives, gradients, total("after_update"), total("before_forward"))
         details = Details(draft.tick, draft.steps, sums, draft.settings, total("state"), self._writer)
-        has_hook = bool(getattr(self.wrapper(), "_comm_hooks", None))
-        return Checkpoint(mark, details, draft.ways, has_hook, draft.site, draft.is_final)
+        self.has_hook |= bool(getattr(self.wrapper(), "_comm_hooks", None))
+        return Checkpoint(mark, details, draft.ways, draft.site, draft.is_final)
 
 
 def inner_of(wrapper: nn.Module) -> nn.Module:

@@ -47,7 +47,7 @@ class Bypass(NamedTuple):
 
 
 class Replicas(Listener):
-    """`on_news` is called when there is something to tell the other ranks."""
+    """`on_news` is called when there are new checksums, or a bypass has been confirmed."""
 
     name = "replicas"
     hears_samples = False
@@ -123,6 +123,9 @@ class Replicas(Listener):
         self._is_step_new = True
         self._was_alone = any(way != "averaged" for way in self._step_ways.values())
         for replica, way in self._step_ways.items():
+            # A GAN's critic is rightly called round its wrapper while the generator trains.
+            if way == "bypassed" and step.stepped and not replica.is_held_by(step.stepped):
+                continue
             replica.ways[way] += 1
             if way == "bypassed" or replica in self.bypasses:
                 self._follow_bypass(step, replica, way)
@@ -143,7 +146,7 @@ class Replicas(Listener):
         """Takes the last checksums. A rank may load other weights once it has trained, so mostly none are new."""
         if self.all and self.may_read():
             for replica in self.all:
-                has_stepped_alone = replica.ways["no_sync"] or replica.ways["bypassed"] or self._has_hook(replica)
+                has_stepped_alone = replica.ways["no_sync"] or replica.ways["bypassed"] or replica.has_hook
                 if has_stepped_alone and not (replica.checkpoints and replica.checkpoints[-1].is_final):
                     replica.read_before_forward(self.tick, steps, is_final=True)
                 replica.end_draft()
@@ -167,7 +170,7 @@ class Replicas(Listener):
 
     def _may_have_averaged(self) -> bool:
         """Returns whether ranks that step alone have just had more collectives than in their quietest step."""
-        if not (self._was_alone or any(map(self._has_hook, self.all))):
+        if not (self._was_alone or any(replica.has_hook for replica in self.all)):
             return False
         total = groups.all_collectives() or 0
         added = total - self._collectives
@@ -177,10 +180,6 @@ class Replicas(Listener):
             return False
         self._extras_left -= 1
         return True
-
-    def _has_hook(self, replica: Replica) -> bool:
-        """Returns whether the wrapper has a communication hook, such as that of post-local SGD."""
-        return bool(replica.checkpoints) and replica.checkpoints[-1].has_hook
 
     def _read_after_update(self, step: Step) -> None:
         age = self.tick - self._wrapped_at
@@ -205,14 +204,15 @@ class Replicas(Listener):
     def _follow_bypass(self, step: Step, replica: Replica, way: Way) -> None:
         bypasses = dict(self.bypasses)
         known = bypasses.pop(replica, None)
-        is_trained = any(not tracked.held.isdisjoint(replica.parameter_ids) for tracked in step.stepped)
-        if way == "bypassed" and (is_trained or not step.stepped):
+        if way == "bypassed":
             collectives = groups.all_collectives()
             if known and collectives is not None and known.collectives == collectives:
                 bypasses[replica] = known._replace(steps=known.steps + 1)
             else:
                 bypasses[replica] = Bypass(step.number, collectives, frames.site_at(replica.bypass_position))
         self.bypasses = bypasses
+        if replica in bypasses and bypasses[replica].steps == STEPS_TO_CONFIRM_BYPASS:
+            self._on_news()
 
     def _look_for_wrappers(self, step: Step) -> None:
         if self._generation != self._models.generation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ import psutil
 from gradwatch.ranks.comparison import Comparison
 from gradwatch.ranks.exchange import Exchange, Secondary
 from gradwatch.ranks.notes import Count, Note, Place
-from gradwatch.ranks.store import Store, StoreLostError
+from gradwatch.ranks.store import GONE, Store, StoreLostError
 from gradwatch.support.guard import Guard
 from gradwatch.support.worker import Worker
 
@@ -21,6 +22,8 @@ from gradwatch.support.worker import Worker
 _CATCH_UP_SECONDS = 2.0
 _CATCH_UP_ROUND_SECONDS = 0.02
 _SLOW_STORE_SECONDS = 10.0
+# A request that takes this long while the training thread waits is held up by that thread's own.
+_LOCKED_CLIENT_SECONDS = 1.5
 _STOP_SECONDS = 1.0
 # A file store keeps all that was ever written. So checksums go there ever more seldom: after this share of the run.
 _SHARE_BETWEEN_FILE_WRITES = 1 / 16
@@ -39,7 +42,13 @@ class Sharing:
     """It lasts as long as one default process group."""
 
     def __init__(
-        self, rank: int, size: int, generation: int, sharers: Callable[[], Sequence[Sharer]], is_remote: bool
+        self,
+        rank: int,
+        size: int,
+        generation: int,
+        sharers: Callable[[], Sequence[Sharer]],
+        is_remote: bool,
+        connect: Callable[[bool], Store] = Store.of_job,
     ) -> None:
         """`generation` counts the groups before this one, whose checksums may still be in the store."""
         self.rank = rank
@@ -48,6 +57,7 @@ class Sharing:
         self._generation = generation
         self._sharers = sharers
         self._is_remote = is_remote
+        self._connect = connect
         self._place: Place | None = None
         self._counts: tuple[Count, ...] = ()
         self._failure: str | None = None
@@ -58,14 +68,14 @@ class Sharing:
         # While someone waits for a comparison: the event to set, and whether the watch is ending.
         self._awaited: tuple[threading.Event, bool] | None = None
         self._guard = Guard()
-        self._worker = Worker("gradwatch-ranks")
-        self._worker.start(self._run)
+        self._has_own_client = False
+        self._has_missed_a_wait = False
+        self._start_thread()
 
     @property
     def trouble(self) -> str | None:
         """Why the other ranks cannot be heard now."""
-        began = self._round_began
-        is_slow = began is not None and time.monotonic() - began > _SLOW_STORE_SECONDS
+        is_slow = self._has_missed_a_wait or self._round_seconds() > _SLOW_STORE_SECONDS
         return self._failure or ("the job's store does not answer" if is_slow else None)
 
     def tell_place(self, place: Place | None, counts: tuple[Count, ...]) -> None:
@@ -74,6 +84,11 @@ class Sharing:
         self._counts = counts if place else ()
         if is_news:
             self._worker.wake()
+        is_locked_out = self._round_seconds() > _LOCKED_CLIENT_SECONDS
+        if place and place.collective and is_locked_out and not self._has_own_client and self._worker.is_open:
+            self._has_own_client = True
+            self._worker.stop(0)
+            self._start_thread()
 
     def note_progress(self) -> None:
         self._is_done = False
@@ -86,34 +101,42 @@ class Sharing:
         self._awaited = done, is_ending
         self._worker.wake()
         try:
-            done.wait(_CATCH_UP_SECONDS)
+            if not done.wait(_CATCH_UP_SECONDS):
+                self._has_missed_a_wait = self._round_seconds() > _CATCH_UP_SECONDS / 2
         finally:
             self._awaited = None
 
     def stop(self, wait: bool) -> None:
         self._worker.stop(_STOP_SECONDS if wait and not self.trouble else 0)
 
-    def _run(self) -> None:
-        while not self._worker.is_stopping:
-            with self._worker.round():
-                awaited = self._awaited
-                self._round_began = time.monotonic()
-                try:
-                    self._round(awaited)
-                    self._failure = None
-                except TimeoutError:
-                    self._failure = "the job's store does not answer"
-                except (StoreLostError, RuntimeError, OSError) as error:
-                    # Another job may come to listen on the same port, so there is no second try.
-                    self._give_up(str(error) if isinstance(error, StoreLostError) else "the job's store has gone")
-                    return
-                except Exception as error:
-                    self._give_up("the ranks' notes could not be read")
-                    if self._guard.failed("notes of the ranks", error):
-                        raise
-                    return
-                self._round_began = None
-            self._worker.wait(self._pause())
+    def _round_seconds(self) -> float:
+        """Returns how long the round under way has taken, or 0 between rounds."""
+        began = self._round_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def _start_thread(self) -> None:
+        self._worker = Worker("gradwatch-ranks")
+        self._worker.start(functools.partial(self._run, self._worker))
+
+    def _run(self, worker: Worker) -> None:
+        try:
+            store = self._connect(self._has_own_client)
+            exchange = self.exchange = Exchange(store, self.rank, self.size, born=psutil.Process().create_time())
+            while not worker.is_stopping:
+                with worker.round():
+                    self._round_began = time.monotonic()
+                    self._round(exchange, self._awaited)
+                    self._round_began = None
+                    self._has_missed_a_wait = False
+                worker.wait(self._pause(exchange))
+        except StoreLostError as error:
+            self._give_up(str(error))
+        except (RuntimeError, OSError):
+            self._give_up(GONE)
+        except Exception as error:
+            self._give_up("the ranks' notes could not be read")
+            if self._guard.failed("notes of the ranks", error):
+                raise
 
     def _give_up(self, reason: str) -> None:
         self._failure = reason
@@ -121,18 +144,12 @@ class Sharing:
         if awaited := self._awaited:
             awaited[0].set()
 
-    def _pause(self) -> float:
-        if self.exchange is None:
-            return _SLOW_STORE_SECONDS
-        if self._awaited and not self._awaited[0].is_set():
-            return max(_CATCH_UP_ROUND_SECONDS, self.exchange.shortest_round_seconds)
-        return self.exchange.round_seconds(is_stalled=self._place is not None)
+    def _pause(self, exchange: Exchange) -> float:
+        if (awaited := self._awaited) and not awaited[0].is_set():
+            return max(_CATCH_UP_ROUND_SECONDS, exchange.shortest_round_seconds)
+        return exchange.round_seconds(is_stalled=self._place is not None)
 
-    def _round(self, awaited: tuple[threading.Event, bool] | None) -> None:
-        if self.exchange is None:
-            self.exchange = Exchange(Store.of_job(), self.rank, self.size, born=psutil.Process().create_time())
-        exchange = self.exchange
-        exchange.store.knock()
+    def _round(self, exchange: Exchange, awaited: tuple[threading.Event, bool] | None) -> None:
         sharers = self._sharers()
         comparisons = {
             f"{self._generation} {name}": comparison
@@ -156,8 +173,8 @@ class Sharing:
                 awaited[0].set()
 
     def _gather_checksums(self, exchange: Exchange, comparisons: dict[str, Comparison], is_urgent: bool) -> None:
-        is_file = exchange.store.address is None
-        if is_file and not is_urgent and exchange.age < self._checksums[2] * (1 + _SHARE_BETWEEN_FILE_WRITES):
+        is_due = exchange.age >= self._checksums[2] * (1 + _SHARE_BETWEEN_FILE_WRITES)
+        if exchange.store.is_file and not (is_urgent or is_due):
             return
         note = Note(marks={}, repairs={}, is_remote=self._is_remote)
         details: Secondary = {}
@@ -177,4 +194,4 @@ class Sharing:
         """Without torchrun, the store is a thread of rank 0, and goes with it."""
         serves_store = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         previous = exchange.notes.get(exchange.previous)
-        return serves_store and exchange.store.address is not None and previous is not None and not previous.is_done
+        return serves_store and not exchange.store.is_file and previous is not None and not previous.is_done

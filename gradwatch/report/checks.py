@@ -65,7 +65,8 @@ def _measured(statuses: Sequence[Status], name: CheckName) -> Check:
         if check.state == "broken":
             return Check("unchecked", "the log has lost the finding that broke it")
         if check.state == "unchecked":
-            return Check("unchecked", check.detail + _whose(status, stepping))
+            is_so_in_all = all(dict(other.checks).get(name) == check for other in stepping)
+            return check if is_so_in_all else Check("unchecked", check.detail + _whose(status, stepping))
     if absent := [note for status in statuses for note in status.unseen if note.startswith(NO_LOG)]:
         return Check("unchecked", absent[0].partition(";")[0])
     longest = stepping[0]

@@ -88,7 +88,7 @@ def merge_findings(statuses: Iterable[Status]) -> list[MergedFinding]:
         episodes: Counter[object] = Counter()
         # Newest first, so that where a cause came and went several times, the open episodes line up.
         for finding in reversed(status.findings):
-            cause = (status.identity.model, finding.kind, finding.subject, finding.location)
+            cause = (status.identity.model, finding.kind, finding.subject, finding.location, finding.test)
             episodes[cause] += 1
             groups.setdefault((cause, episodes[cause]), []).append((finding, status))
     merged = []

@@ -404,7 +404,6 @@ def _ranks() -> list[Panel]:
         "Step time by rank": ("s", ranks.step_seconds()),
         "Waiting for data by rank": ("percentunit", ranks.share_of("data")),
         "Time in backward by rank": ("percentunit", ranks.share_of("backward")),
-        "Steps by rank": ("short", ranks.now("steps_total")),
         "Idle time by rank": ("s", ranks.now("idle_seconds")),
         "Parameters by rank": ("short", ranks.now("parameters")),
     }

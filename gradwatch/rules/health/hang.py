@@ -222,7 +222,7 @@ def _difference_of_counts(stall: Stall) -> list[str]:
         if rank == stall.rank or place.absence:
             continue
         last_step = min(own.steps, place.steps)
-        if apart := divergence(stall.counts[stall.rank], stall.counts.get(rank, ()), last_step):
+        if apart := divergence(stall.counts.get(stall.rank, ()), stall.counts.get(rank, ()), last_step):
             counts = f"rank {stall.rank} ran {count(apart.own, apart.what)} and rank {rank} ran {apart.other:,}"
             hint = ", as when a batch is skipped before its backward" if apart.what == "forward" else ""
             return [f"their counts differ since step {apart.step:,}, in which {counts}{hint}"]

@@ -90,6 +90,7 @@ LEAK_WORDS = {
     "slowdown": "makes each step slower",
 }
 HEALTH_WORDS = {
+    "hang": "holds up the whole job",
     "disconnected_parameter": "gets no gradient",
     "gradient_buildup": "has a gradient that is never cleared",
     "nonfinite_gradient": "has become NaN or infinite",
@@ -109,7 +110,8 @@ def test_leak(check, kind):
 
 @pytest.mark.parametrize("kind", kinds("desync"))
 def test_desync(check, kind):
-    text = f"`conv1.weight` (train.py:41) is out of step with training [{kind}]"
+    words = "differs between ranks" if kind == "replica_drift" else "is out of step with training"
+    text = f"`conv1.weight` (train.py:41) {words} [{kind}]"
     alert = about("GradwatchDesync", kind, text, "critical", "conv1.weight")
     check(running() + found(kind, "critical", subject="conv1.weight"), {1: None, 2: alert})
 
@@ -213,6 +215,12 @@ def test_stalled(check):
         "run llama-ft: no forward, backward or step for 15 minutes on 1 of its ranks; rank 3 stopped first",
     )
     check(running() + series("idle_seconds", "1+60x20 0"), {14: None, 15: alert, 21: None})
+
+
+def test_a_stall_is_told_with_its_line(check):
+    summary = "run llama-ft: no forward, backward or step for 15 minutes on 1 of its ranks; rank 3 stopped first"
+    inputs = running() + series("idle_seconds", "1+60x20") + found("hang", "info")
+    check(inputs, {15: firing("GradwatchStalled", f"{summary}, at train.py:41")})
 
 
 def test_the_rank_that_stopped_first_is_named_however_old_its_last_push(check):

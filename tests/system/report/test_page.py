@@ -68,7 +68,7 @@ def test_the_checks_and_a_withdrawn_finding_are_shown(browser, tmp_path):
     run = Run(50, [LEAK, dataclasses.replace(NOTICE, resolved_step=9, withdrawn=True)])
     run.checks = (("updates", Check("held", MARKUP)), ("memory", Check("unchecked", "too few steps")))
     open_saved(browser, tmp_path, run)
-    assert texts(browser, "#checks .pill") == ["held", "unchecked", "broken", "unchecked", "unchecked", "held"]
+    assert texts(browser, "#checks .pill") == ["held", "unchecked", "broken", *["unchecked"] * 3, "held"]
     assert texts(browser, "#checks dd")[0] == MARKUP
     assert texts(browser, "#resolved summary, #resolved .pill") == ["1 withdrawn", "withdrawn"]
 
