@@ -50,10 +50,11 @@ class SimulatedRank:
     def __init__(self, rank: int, size: int, store: Store) -> None:
         self.rank = rank
         self.store = store
-        self.replica: Any = SimpleNamespace(
+        replica: Any = SimpleNamespace(
             ranks=list(range(size)), checkpoints=(), carried=None, has_hook=False, bypass_position=None
         )
-        self.comparison = Comparison(self.replica, rank)
+        self.replica = replica
+        self.comparison = Comparison(replica, rank)
 
     def start(self, size: int) -> None:
         self.sharing = Sharing(self.rank, size, 1, lambda: [self], is_remote=False, connect=lambda _: self.store)
@@ -207,9 +208,8 @@ def train_job(width: int, steps: int) -> None:
         jobs = [subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"]
         (results, check), _ = (json.loads(job.communicate()[0]) for job in jobs)
     for name, times in results.items():
-        print(
-            f"DDP of width {width}, {name}: mean {1000 * statistics.mean(times):.2f} ms, longest {1000 * max(times):.0f} ms"
-        )
+        mean, longest = 1000 * statistics.mean(times), 1000 * max(times)
+        print(f"DDP of width {width}, {name}: mean {mean:.2f} ms, longest {longest:.0f} ms")
     print(f"  and then `replicas` says: {check}")
 
 
