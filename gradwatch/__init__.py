@@ -6,15 +6,29 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradwatch.pictures import Graph
 from gradwatch.profiles import Profile
 from gradwatch.records import Check, Finding, FindingError, Repair, Severity, StepRecord
+from gradwatch.snapshots import Snapshot
 from gradwatch.watch import Watch
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-__all__ = ["Check", "Finding", "FindingError", "Profile", "Repair", "StepRecord", "Watch", "attach", "resync"]
+__all__ = [
+    "Check",
+    "Finding",
+    "FindingError",
+    "Graph",
+    "Profile",
+    "Repair",
+    "Snapshot",
+    "StepRecord",
+    "Watch",
+    "attach",
+    "resync",
+]
 
 
 def attach(

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gradwatch.commands import compare, demo, drill, explain, grafana, init, profile, report, run
+from gradwatch.commands import compare, demo, drill, explain, grafana, init, inspect, profile, report, run
 
 # DeepSpeed and `torch.distributed.launch` put this before all other arguments. It is meant for the script.
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gradwatch {version('gradwatch')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, run, profile, report, compare, explain, init, drill, grafana):
+    for command in (demo, run, profile, inspect, report, compare, explain, init, drill, grafana):
         command.add_parser(commands)
     arguments = list(sys.argv[1:] if argv is None else argv)
     launcher_arguments = list(itertools.takewhile(_LOCAL_RANK.fullmatch, arguments))

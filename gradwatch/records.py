@@ -10,6 +10,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, get_args
 
+from gradwatch.pictures import Graph
 from gradwatch.profiles import Profile
 from gradwatch.support import markup
 from gradwatch.support.wording import names, printable
@@ -69,6 +70,8 @@ class Finding:
     rank: int | None = None
     # The pytest test that it was found in.
     test: str | None = None
+    # The graph that it is about.
+    graph: Graph | None = field(default=None, compare=False, repr=False)
 
     @property
     def how_it_ended(self) -> str:
@@ -97,7 +100,7 @@ class Finding:
         return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
-        diagnosis = markup.card(str(self), self.severity)
+        diagnosis = markup.card(str(self), self.severity) + (markup.html_of(self.graph.picture()) if self.graph else "")
         if self.resolved_step is None:
             return markup.block(diagnosis)
         label = f"{self.how_it_ended} at step {self.resolved_step}: {self.kind}, {self.subject}"
@@ -182,6 +185,7 @@ class Kind:
         fix: str,
         site: Site | None = None,
         notes: tuple[str, ...] | list[str] = (),
+        graph: Graph | None = None,
     ) -> Finding:
         """Returns a finding of this kind. It gets its step and its number when it is reported."""
         return Finding(
@@ -194,6 +198,7 @@ class Kind:
             notes=tuple(map(printable, notes)),
             function=printable(site.function) if site else None,
             source=printable(site.source) if site else None,
+            graph=graph,
         )
 
 

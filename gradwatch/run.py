@@ -19,6 +19,7 @@ from gradwatch.gradients.routine import Routine
 from gradwatch.gradients.sparsity import Sparsity
 from gradwatch.graphs.batches import Batches
 from gradwatch.graphs.counter import Graphs
+from gradwatch.graphs.folding import Folder
 from gradwatch.graphs.retained import Retained
 from gradwatch.graphs.unmarked import UnmarkedGraphs
 from gradwatch.graphs.walks import Walks
@@ -73,6 +74,7 @@ class Run:
         self.batches = Batches(subscriptions, graphs, walks)
         self.unmarked_graphs = UnmarkedGraphs(subscriptions, models, graphs, walks, search)
         self.retained = Retained(models, graphs, walks, search)
+        self.folder = Folder(models, graphs.marks.key)
 
         self.gradient_log = log = GradientLog(subscriptions, models)
         self.routine = Routine(subscriptions, models, is_needed=settings.sample_every is None)

@@ -7,10 +7,14 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from gradwatch.pictures import Graph
 from gradwatch.profiles import Profile
 from gradwatch.records import CHECKS, Check, Finding, Repair, StepRecord, Verdict
+from gradwatch.snapshots import Snapshot
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from gradwatch.core.agent import Agent
     from gradwatch.core.unwatched import Unwatched
 
@@ -78,6 +82,19 @@ class Watch:
         """
         if self._agent:
             self._agent.profile_next(1)
+
+    def snapshot(self) -> Snapshot:
+        """All tensor memory by the variable that holds it, largest first. `later - earlier` is what grew. Print it.
+
+        It reads no values and keeps nothing alive. Call it on the thread that trains.
+        """
+        return self._agent.questions.snapshot() if self._agent else Snapshot(None, (), cut_short="nothing is watched")
+
+    def graph(self, tensor: Tensor) -> Graph:
+        """What this tensor keeps alive through autograd, folded by module and by step. Print it."""
+        return (
+            self._agent.questions.graph(tensor) if self._agent else Graph("the tensor", 0, 0, None, is_cut_short=True)
+        )
 
     def scalars(self) -> dict[str, float]:
         """The latest figures as `{"gradwatch/...": float}`, for any tracker. It waits for no device."""

@@ -40,6 +40,21 @@ for step in range(600):
     if step == 400:
         net[2].weight, net[2].bias = nn.Parameter(net[2].weight[:10].clone()), nn.Parameter(net[2].bias.clone())
 """
+CARRIED_STATE = """
+import torch
+from torch import nn
+
+model = nn.ModuleDict({"embed": nn.Embedding(50, 32), "lstm": nn.LSTM(32, 64), "head": nn.Linear(64, 50)})
+state = None
+for step in range(40):
+    tokens = torch.randint(50, (10, 16))
+    output, state = model.lstm(model.embed(tokens), state)
+    loss = nn.functional.cross_entropy(model.head(output).flatten(0, 1), tokens.flatten())
+    model.zero_grad()
+    loss.backward(retain_graph=True)
+    for parameter in model.parameters():
+        parameter.data -= 0.01 * parameter.grad
+"""
 
 
 def main() -> None:
@@ -62,6 +77,9 @@ def main() -> None:
 
         open_page(TWO_BUGS, "run train.py", "report --html page.html")
         browser.save_screenshot(str(ROOT / "docs/page.png"))
+        open_page(CARRIED_STATE, "run train.py", "report --html page.html")
+        browser.execute_script("document.getElementById('findings').style = 'width: 680px'")
+        browser.find_element("id", "findings").screenshot(str(ROOT / "docs/graph.png"))
         open_page(FINE_TUNING, "profile --html page.html train.py")
         browser.execute_script("document.getElementById('profile').style = 'margin: 0 -12px; padding: 12px'")
         browser.find_element("id", "profile").screenshot(str(ROOT / "docs/profile.png"))

@@ -26,6 +26,7 @@ from gradwatch.core.identity import identify
 from gradwatch.core.listeners import Listeners
 from gradwatch.core.notebook_cells import Cells, broke_training
 from gradwatch.core.outputs import Outputs
+from gradwatch.core.questions import Questions
 from gradwatch.core.recorder import Recorder
 from gradwatch.events.listener import Listener
 from gradwatch.patches import hooks
@@ -107,7 +108,8 @@ class Agent:
         self._cell_crash: tuple[Crash | None, int] = None, 0
         # In a pool's worker, from the end of a task until the next event.
         self._is_between_tasks = False
-        self.outputs = Outputs(self, self.run.guard)
+        self.questions = Questions(self.run, self.recorder, measure_peak=partial(self.profile_next, 1))
+        self.outputs = Outputs(self, self.run.guard, self.questions)
         self.announcer = Announcer(self.findings, settings, self.run.guard, self.outputs)
         self._background = Background(
             self.run, self.recorder, self.history, self.announcer, self.outputs, self._is_resting
@@ -373,6 +375,7 @@ class Agent:
             self._is_between_tasks = False
             self.outputs.flush(wait=False)
         self.outputs.post_letter()
+        self.run.guard.run("questions", self.questions.after_event)
         self.announcer.announce(may_raise=True)
         if not self.run.models.views and not self.outlives_models:
             self.close(wait=False)

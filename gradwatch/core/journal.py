@@ -113,6 +113,10 @@ class Journal:
         self._is_allowed = False
         self._last_round = 0
 
+    def end_soon(self) -> None:
+        """Leaves the next step to the recorder. It may be called from any thread."""
+        self._last_round = 0
+
     @opaque
     def give_back(self) -> None:
         """Fills in the facts of the step that the recorder keeps up to date, and the journal does not."""

@@ -8,6 +8,7 @@ from gradwatch.records import Crash, Finding, Sink, Source
 from gradwatch.sinks import letters
 from gradwatch.sinks.notifier import Notifier
 from gradwatch.sinks.pushgateway import Pushgateway
+from gradwatch.sinks.questions import Answerer
 from gradwatch.sinks.runlog import RunLog
 from gradwatch.sinks.server import Endpoint
 from gradwatch.support.guard import Guard
@@ -15,7 +16,8 @@ from gradwatch.support.locks import reentrant_lock
 
 
 class Outputs:
-    def __init__(self, source: Source, guard: Guard) -> None:
+    def __init__(self, source: Source, guard: Guard, answerer: Answerer) -> None:
+        self._answerer = answerer
         self.url: str | None = None
         self._source = source
         self._guard = guard
@@ -35,7 +37,7 @@ class Outputs:
     def open(self, settings: Settings) -> None:
         """Starts the sinks, which may ask the source for its status at once."""
         source, guard = self._source, self._guard
-        endpoint = guard.run("server", Endpoint, source, settings, guard, local_rank())
+        endpoint = guard.run("server", Endpoint, source, settings, guard, local_rank(), self._answerer)
         self.url = endpoint.url if endpoint else None
         gateway = guard.run("Pushgateway", Pushgateway, source, settings, guard) if settings.pushgateway else None
         self._log = guard.run("RunLog", RunLog, source, settings, guard)

@@ -69,6 +69,11 @@ class Recorder:
     def steps(self) -> int:
         return self._clock.step - 1
 
+    def interrupt(self) -> None:
+        """Has `on_news` follow the next event. Any thread may call it."""
+        self.gate.note_news()
+        self._journal.end_soon()
+
     def expects_backward(self) -> bool:
         step = self.gate.local.step
         return step is not None and bool(step.views)

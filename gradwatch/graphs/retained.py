@@ -1,7 +1,7 @@
 """Which variables keep old graphs alive, and how much memory that is."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,14 +14,19 @@ from gradwatch.heap.intake import Intake
 from gradwatch.heap.search import Search
 from gradwatch.heap.searcher import Searcher
 from gradwatch.model.models import Models
+from gradwatch.pictures import Graph
 from gradwatch.read import frames, objects
 from gradwatch.read.source import Statement
-from gradwatch.read.tensors import storage_keys
+from gradwatch.read.tensors import Node, storage_keys
 from gradwatch.records import Holding, Site
 
 LeakForm = Literal["sum", "carried", "container", "gradient"]
 
+# It folds the graph under some nodes, given the name of their holder.
+Draw = Callable[[str, Sequence[Node]], Graph]
+
 _MAX_HOLDERS = 32
+_MOST_PICTURES = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Leak:
     is_added_to: bool = False
     # The class whose code keeps the graphs, if that is in a library.
     library: str | None = None
+    picture: Graph | None = None
 
 
 class Retained:
@@ -103,8 +109,10 @@ class Retained:
         holders, _ = graph_holders.find(search, self._graphs.marks.key, 1)
         return self.leaks(search, holders, None)
 
-    def leaks(self, search: Search, holders: list[GraphHolder], here: Site | None) -> list[Leak]:
-        """Returns a leak for each line that adds to holders."""
+    def leaks(
+        self, search: Search, holders: list[GraphHolder], here: Site | None, draw: Draw | None = None
+    ) -> list[Leak]:
+        """Returns a leak for each line that adds to holders. With `draw`, the first few get a picture."""
         holders = holders[:_MAX_HOLDERS]
         lines = [None if _is_gradient(holder) else self._searcher.statement(search, holder.trail) for holder in holders]
         holders = list(map(_widen_to_list, holders, lines))
@@ -119,7 +127,15 @@ class Retained:
             if search.path(holder.trail) not in self._carriers:
                 cause = "gradient" if _is_gradient(holder) else line or search.path(holder.trail)
                 groups.setdefault(cause, []).append((holder, line))
-        return [self._leak(search, [holder for holder, _ in group], group[0][1], here) for group in groups.values()]
+        leaks: list[Leak] = []
+        for group in groups.values():
+            leak = self._leak(search, [holder for holder, _ in group], group[0][1], here)
+            if draw and len(leaks) < _MOST_PICTURES:
+                leak = replace(
+                    leak, picture=_picture(draw, leak, {root for holder, _ in group for root in holder.roots})
+                )
+            leaks.append(leak)
+        return leaks
 
     def _leak(self, search: Search, holders: list[GraphHolder], line: Statement | None, here: Site | None) -> Leak:
         holders = sorted(holders, key=lambda holder: search.path(holder.trail))
@@ -152,6 +168,14 @@ class Retained:
             is_added_to=_is_added_to(first, line),
             library=_owning_class(first) if line and frames.origin(line.file) == "library" else None,
         )
+
+
+def _picture(draw: Draw, leak: Leak, roots: set[Node]) -> Graph:
+    """Only a sample of many graphs is walked, so their number is taken from the leak."""
+    newest = sorted(roots, key=lambda node: -node._sequence_nr())
+    picture = draw(", ".join(leak.paths[:_MOST_PICTURES]), newest)
+    is_sample = picture.is_cut_short or leak.holding.graphs > picture.steps
+    return replace(picture, steps=max(picture.steps, leak.holding.graphs), is_cut_short=is_sample)
 
 
 def _form_of(holder: GraphHolder, line: Statement | None) -> LeakForm:

@@ -9,9 +9,7 @@ import array
 import atexit
 import gc
 import io
-import re
 import sys
-import threading
 import time
 import types
 import weakref
@@ -49,8 +47,6 @@ _OBJECT_BYTES = 64
 _TENSOR_OBJECT_BYTES = 400
 _MIN_STRING_BYTES = 4096
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
-# IPython repeats each entry of `Out` as `_7`.
-_NOTEBOOK_ALIAS = re.compile(r"_+|_\d+|_oh")
 
 
 class Search:
@@ -149,9 +145,7 @@ class Search:
         del self.path
 
     def _add_other_threads(self) -> None:
-        innermost_frames = sys._current_frames()
-        del innermost_frames[threading.get_ident()]
-        for frame in [frame for innermost in innermost_frames.values() for frame in frames.stack(innermost)]:
+        for frame in [frame for innermost in frames.of_other_threads() for frame in frames.stack(innermost)]:
             if frames.origin(frame.f_code.co_filename) != "plumbing":
                 self._add_namespace(variables(frame), frame.f_code)
 
@@ -171,10 +165,7 @@ class Search:
             self._add_root(name, module)
 
     def _add_namespace(self, names: dict[str, Any], scope: types.CodeType | None = None) -> None:
-        in_notebook = "_oh" in names
-        for name, value in list(names.items()):
-            if type(name) is not str or name[:2] == "__" or (in_notebook and _NOTEBOOK_ALIAS.fullmatch(name)):
-                continue
+        for name, value in objects.variables_in(names):
             is_class = issubclass(type(value), type)
             self._add_root(objects.class_name(value) if is_class else name, value, scope)
 

@@ -8,6 +8,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 import tokenize
 import traceback
 from collections.abc import Iterable, Iterator
@@ -76,6 +77,14 @@ def stack_of(thread_id: int) -> Stack:
     # Python 3.11 deadlocks if a collection begins inside this call and frees a `threading.local`.
     with gc_pause.paused():
         return _positions(sys._current_frames().get(thread_id))
+
+
+def of_other_threads() -> list[FrameType]:
+    """Returns the innermost frame of each other thread."""
+    with gc_pause.paused():
+        innermost = sys._current_frames()
+    del innermost[threading.get_ident()]
+    return list(innermost.values())
 
 
 def _positions(innermost: FrameType | None) -> Stack:

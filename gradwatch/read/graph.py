@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,8 +104,10 @@ def root_nodes(roots: Iterable[Any]) -> list[Node]:
     return nodes
 
 
-def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None = None) -> Walk:
-    """Stops past `most` nodes, or at a deadline on `time.thread_time()`."""
+def walk(
+    roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None = None, without: Container[Node] = ()
+) -> Walk:
+    """Stops past `most` nodes, or at a deadline on `time.thread_time()`. It does not enter the nodes of `without`."""
     nodes = list(dict.fromkeys(roots))
     seen = set(nodes)
     accumulators: list[Node] = []
@@ -119,7 +121,7 @@ def walk(roots: Iterable[Node], most: int = MOST_NODES, deadline: float | None =
             is_leaf = type(child) is ACCUMULATE_GRAD
             if is_leaf:
                 leaf_edges.append((node, child))
-            if child not in seen:
+            if child not in seen and child not in without:
                 seen.add(child)
                 nodes.append(child)
                 if is_leaf:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import math
+import re
 import sys
 import threading
 import types
@@ -36,6 +37,8 @@ _HAS_GC = 1 << 14
 # Past this length even skipping through a dict, set or deque takes too long, so only its first items are read.
 _MAX_ITEMS_SCANNED = 200_000
 _MAX_ATTRIBUTES = 2048
+# IPython repeats each entry of `Out` as `_7`.
+_NOTEBOOK_ALIAS = re.compile(r"_+|_\d+|_oh")
 LruCache = type(functools.lru_cache(lambda: None))
 
 # These are the descriptors of `type` itself, so that no property of a metaclass runs.
@@ -116,6 +119,16 @@ def module_file(module: object) -> str | None:
     names = module.__dict__
     file = names.get("__file__") or ("<main>" if names.get("__name__") == "__main__" else None)
     return file if type(file) is str else None
+
+
+def variables_in(names: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Returns the variables of a namespace that a user would know by their names."""
+    in_notebook = "_oh" in names
+    return [
+        (name, value)
+        for name, value in list(names.items())
+        if type(name) is str and name[:2] != "__" and not (in_notebook and _NOTEBOOK_ALIAS.fullmatch(name))
+    ]
 
 
 def attributes(value: Any, layout: Layout) -> Iterator[tuple[str, Any]]:

@@ -80,6 +80,12 @@ def read(dates: Mapping[Node, int], resident: Iterable[Tensor], leaves: Iterable
     return savings
 
 
+def kept_by(node: Node) -> Iterator[Tensor]:
+    """Yields what a node keeps alive: what it has saved, a checkpoint's inputs, and a custom Function's attributes."""
+    yield from (tensor for tensor, _ in _kept_by(node, Savings()))
+    yield from (tensor for _, tensor in graph.context_tensors(node))
+
+
 def is_slice(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
     """Returns whether the tensor is a small part of its storage and needs no gradient, like a batch of a data set."""
     return not tensor.requires_grad and not shows_most(tensor, storage.nbytes())

@@ -16,13 +16,22 @@ from typing import Any
 from gradwatch.profiles import PHASES, module_rows
 from gradwatch.records import StepRecord
 from gradwatch.report import summary
-from gradwatch.report.merge import rounds_of
+from gradwatch.report.merge import merge_findings, rounds_of
 from gradwatch.report.recording import Recording
 
 # A chart has this many evenly spaced steps, and besides them so many of the slowest.
 _MOST_POINTS = 1920
 _SLOWEST = 64
-_SCRIPTS = ("uPlot.iife.min.js", "format.js", "charts.js", "profile.js", "changes.js", "connection.js", "page.js")
+_SCRIPTS = (
+    "uPlot.iife.min.js",
+    "format.js",
+    "charts.js",
+    "profile.js",
+    "changes.js",
+    "connection.js",
+    "inside.js",
+    "page.js",
+)
 
 
 def view(recordings: Sequence[Recording], job: str | None = None, others: Sequence[str] = ()) -> str:
@@ -39,6 +48,8 @@ def view(recordings: Sequence[Recording], job: str | None = None, others: Sequen
         data["headline"] = summary.headline(statuses)
         notes = summary.caveats(statuses, whole_job=not live)
         data["caveats"] = [note for note in notes if note not in data["standing"]["detail"]]
+        for finding, merged in zip(data["findings"], merge_findings(statuses), strict=True):
+            finding["graph"] = merged.finding.graph and merged.finding.graph.picture()
         for watch, recording in zip(data["watches"], recordings, strict=True):
             watch["title"] = summary.title(recording.status)
             watch["log_dir"] = recording.status.log_dir

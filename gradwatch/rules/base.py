@@ -8,6 +8,7 @@ from gradwatch.events.listener import Listener
 from gradwatch.events.step import Step
 from gradwatch.events.subscriptions import Signal
 from gradwatch.memory.growth import Pile
+from gradwatch.pictures import Graph
 from gradwatch.read.tensors import Node
 from gradwatch.records import Finding, Kind
 from gradwatch.run import Run
@@ -91,6 +92,10 @@ class Rule(Listener):
         super().listen(steps, after)
         if not after:
             self.undecided_until = max(self.undecided_until, self.run.clock.step + steps)
+
+    def draw(self, step: Step, holder: str, roots: Sequence[Node]) -> Graph:
+        """Returns the picture, for a finding, of the graph that a variable holds."""
+        return self.run.folder.fold(holder, roots, step.nodes.starts)
 
     def ignores(self, subject: str) -> bool:
         return self.run.settings.ignores(self.name, subject)

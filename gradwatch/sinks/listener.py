@@ -1,4 +1,4 @@
-"""A read-only HTTP server on one thread.
+"""An HTTP server on one thread. It reads no request's body.
 
 http.server gives each client a thread, so stalled clients pile up and 50 scrapers take the interpreter from
 training 50 times over. Here a client is a socket and a buffer, and both are bounded.
@@ -46,6 +46,7 @@ class Request(NamedTuple):
     # Names are in lower case.
     headers: dict[str, str]
     client: str
+    method: str = "GET"
 
 
 class Response(NamedTuple):
@@ -213,13 +214,15 @@ class Listener:
         if not match or not all(":" in line for line in lines):
             return refusal(HTTPStatus.BAD_REQUEST, "this is not an HTTP/1 request")
         method, path = match.groups()
-        if method not in ("GET", "HEAD"):
-            return refusal(HTTPStatus.METHOD_NOT_ALLOWED, "this server is read-only", "Allow: GET, HEAD")
+        if method not in ("GET", "HEAD", "POST"):
+            return refusal(
+                HTTPStatus.METHOD_NOT_ALLOWED, "this server takes GET, HEAD and POST", "Allow: GET, HEAD, POST"
+            )
         headers = {}
         for line in lines:
             name, _, value = line.partition(":")
             headers[name.lower()] = value.strip()
-        return self._answer(Request(path, headers, address))
+        return self._answer(Request(path, headers, address, method))
 
     def _send(self, connection: socket.socket, client: _Client, unsent: memoryview) -> None:
         sent = connection.send(unsent)

@@ -21,9 +21,11 @@ from gradwatch.report.recording import Recording, record
 from gradwatch.sinks.discovery import Announcement
 from gradwatch.sinks.forks import load
 from gradwatch.sinks.listener import Listener, Request, Response, refusal
+from gradwatch.sinks.questions import PATHS_OF_QUESTIONS, Answerer, Desk, refusal_of
 from gradwatch.sinks.scrapers import LONGEST_WAIT_SECONDS, Scrapers
+from gradwatch.support import job_files
 from gradwatch.support.guard import Guard
-from gradwatch.support.interrupts import pass_on
+from gradwatch.support.interrupts import pass_on, tolerating
 from gradwatch.support.locks import reentrant_lock
 
 # Names that no web page can point at loopback. Docker Desktop and Podman reach the host's by the last two.
@@ -53,8 +55,11 @@ class _EndedRecording(NamedTuple):
 class Endpoint:
     """One watch's place on the server. `url` is None if nothing is served."""
 
-    def __init__(self, source: Source, settings: Settings, guard: Guard, local_rank: int = 0) -> None:
+    def __init__(
+        self, source: Source, settings: Settings, guard: Guard, local_rank: int = 0, answerer: Answerer | None = None
+    ) -> None:
         global _shared
+        self.answerer = answerer
         self.source = source
         self.settings = settings
         self.guard = guard
@@ -175,6 +180,8 @@ class _Server:
         # A watch's status has changed since the server closed.
         self.has_untold_news = False
         self._guard = guard
+        self._desk = Desk()
+        self._job_file: Path | None = None
         # By this, a page tells its own job from a later one on the same port.
         self._job = os.urandom(8).hex()
         self._settings = replace(settings, on_finding=None)
@@ -194,6 +201,7 @@ class _Server:
         settings = endpoint.settings
         self.endpoints = (*self.endpoints, endpoint)
         self._guard = endpoint.guard
+        self._job_file = self._job_file or job_files.write(self.url, endpoint.source.status().identity.run)
         if settings.host != self._settings.host or settings.port not in (0, self._settings.port):
             endpoint.guard.say_once(
                 "server",
@@ -267,6 +275,10 @@ class _Server:
     def close(self) -> None:
         has_page = self._listener.has_open_answer
         self._listener.close()
+        self._desk = Desk()
+        if self._job_file:
+            with tolerating(OSError):
+                self._job_file.unlink()
         self.audience = self.scrapers.told_of_an_end()
         if has_page:
             self.audience[_PAGE] = _PAGE_SECONDS
@@ -299,6 +311,10 @@ class _Server:
         if not endpoints and not self.audience:
             return refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no model is being watched")
         try:
+            if path in PATHS_OF_QUESTIONS:
+                return self._question(request)
+            if request.method == "POST":
+                return refusal(HTTPStatus.METHOD_NOT_ALLOWED, "only /inspect takes a POST", "Allow: GET, HEAD")
             if path == "/metrics":
                 return self._scrape(request, [endpoint.source for endpoint in endpoints])
             if path == "/":
@@ -313,6 +329,11 @@ class _Server:
             self._guard.failed("server", error)
             return refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"internal error in gradwatch ({type(error).__name__})")
         return refusal(HTTPStatus.NOT_FOUND, "no such page")
+
+    def _question(self, request: Request) -> Response:
+        is_local_name = self._is_local(request.headers.get("host", "localhost"))
+        watches = [(endpoint.source, endpoint.answerer) for endpoint in self.endpoints if endpoint.answerer]
+        return refusal_of(request, bool(self._settings.token), is_local_name) or self._desk.answer(request, watches)
 
     def _recordings(self) -> list[Recording]:
         """Returns the watches for the page. An ended one stays, unless it went well and a namesake has followed it."""

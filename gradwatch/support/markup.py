@@ -1,10 +1,27 @@
 """Pieces of HTML for a notebook. Styles are inline and colours inherited, to suit any theme; all text is escaped."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gradwatch.support.wording import printable
 
 _COLOURS = {"critical": "#e5484d", "warning": "#d9930d", "info": "#3b82f6", "good": "#30a46c"}
+
+
+class Element(NamedTuple):
+    """A piece of a picture. A notebook gets it as HTML, and the page builds it from the same data."""
+
+    tag: str
+    style: str
+    children: tuple[Element | str, ...]
+
+
+def html_of(element: Element | str) -> str:
+    if isinstance(element, str):
+        return escape(element)
+    return f'<{element.tag} style="{escape(element.style)}">{"".join(map(html_of, element.children))}</{element.tag}>'
 
 
 def escape(text: str) -> str:

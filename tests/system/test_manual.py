@@ -21,6 +21,7 @@ ELSEWHERE = {
     r"tests/(run|quick)|\.ci/run|benchmarks/run|tools/versions": None,
     r"python3 -m venv|pip install|gradwatch demo": "launch/test_installed.py",
     r"gradwatch drill": "deploy/test_drill.py",
+    r"gradwatch inspect": "commands/test_inspect.py",
     r"GRAFANA_TOKEN=": "commands/test_grafana.py",
     r"STAND_IN=": "test_stand_in.py",
 }

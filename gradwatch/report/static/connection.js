@@ -39,13 +39,18 @@ class Connection {
     document.addEventListener("visibilitychange", () => document.hidden || this.ask());
   }
 
-  async get(path, signal) {
+  async get(path, signal, method = "GET") {
     // A header holds bytes.
     const token = this.token && String.fromCharCode(...new TextEncoder().encode(this.token));
-    const response = await fetch(path, { cache: "no-store", signal, headers: token ? { Authorization: `Bearer ${token}` } : {} });
+    const headers = { "X-Gradwatch": "1", ...(token && { Authorization: `Bearer ${token}` }) };
+    const response = await fetch(path, { cache: "no-store", signal, method, headers });
     if (response.status === 401) this.refused(Boolean(token));
-    if (!response.ok) throw new Error(response.statusText);
+    if (!response.ok) throw new Error((await response.text()).trim());
     return response;
+  }
+
+  async post(path) {
+    return (await this.get(path, AbortSignal.timeout(PATIENCE_MS), "POST")).json();
   }
 
   async ask() {

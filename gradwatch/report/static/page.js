@@ -59,6 +59,7 @@ function showVerdict() {
     element("p", "", capital(detail)), error && siteOf(error), ...notes.map((note) => element("p", "quiet", ...prose(note))),
   ].filter(Boolean)));
   showChecks();
+  byId("inside").hidden = !view.live || hasGone(view) || !view.watches.some((watch) => watch.state === "running");
   byId("successor").hidden = !successor;
   if (successor) byId("successor").firstChild.textContent = `Another job has used this port: ${successor.run}, ${standingOf(successor).word}.`;
 }
@@ -74,7 +75,8 @@ function findingCard(finding) {
     element("p", "message", ...prose(finding.message)),
     siteOf(finding),
     ...finding.notes.map((note) => element("p", "note", ...prose(note))),
-    element("p", "fix", element("b", "", "Fix"), ...prose(finding.fix)));
+    element("p", "fix", element("b", "", "Fix"), ...prose(finding.fix)),
+    finding.graph && Object.assign(element("details", "picture", element("summary", "", "Its graph"), drawn(finding.graph)), { open }));
 }
 
 function showFindings() {
@@ -218,5 +220,6 @@ if (view.live) {
     connection.token = byId("token").value;
     connection.ask();
   });
+  new InsideView(byId("inside"), connection);
   connection.start();
 }

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import Literal
 
 from gradwatch.graphs import carriers
@@ -36,6 +37,7 @@ KIND = Kind(
 _ERROR_TEXT = "backward through the graph a second time"
 # This error nearly always comes in the first steps. Their backwards are remembered, to tell exactly what was freed.
 _WALKS_REMEMBERED = 16
+_UNKNOWN = "unknown tensor"
 _AUTOGRAD_GRAD = re.compile(r"\bgrad\(")
 
 Form = Literal[
@@ -135,6 +137,9 @@ class GraphReused(Rule):
             finding = self._explain_nested(graph.walk(inner_roots), failure.backward.walk)
         else:
             finding = self._explain(step, failure.backward.walk)
+        carrier_name = None if finding.subject == _UNKNOWN else finding.subject
+        picture = replace(self.draw(step, "the loss", failure.backward.nodes), carrier=carrier_name)
+        finding = replace(finding, graph=picture)
         failure.mark_explained()
         self.report({finding.subject: finding})
         self.join(step)
@@ -214,7 +219,7 @@ def _finding(variable: Carrier | None, form: Form, earlier: Site | None) -> Find
         fix = fix.format(path="that tensor", detaching="its .detach()", earlier=first)
         message = f"a tensor in this graph {cause}"
         notes.append("no variable leads to that tensor")
-        return KIND.finding("critical", "unknown tensor", message, fix=fix, site=backward, notes=notes)
+        return KIND.finding("critical", _UNKNOWN, message, fix=fix, site=backward, notes=notes)
     path = variable.container or variable.path
     subject = carrier(path) if form == "carried" else path
     site = variable.line.site() if variable.line and form != "masked" else None

@@ -1,10 +1,12 @@
 """An old graph pins a parameter's former shape."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gradwatch.graphs import graph_holders
 from gradwatch.heap.places import Trail
 from gradwatch.model.edits import Provenance
+from gradwatch.pictures import Graph
 from gradwatch.read import graph, shapes
 from gradwatch.read.objects import Layout
 from gradwatch.read.shapes import Misfit
@@ -36,11 +38,12 @@ class StaleGraph(MisfitRule):
     def start(self) -> None:
         super().start()
         self._pinning: list[str] = []
+        self._picture: Graph | None = None
 
     def step_opened(self, step: Step, changed: bool) -> None:
         if changed and any(edit.in_place and edit.step == step.number for edit in self.run.models.edits.values()):
             self._note_resizes(step)
-            self._find_pinning()
+            self._find_pinning(step)
 
     def graph_walked(self, step: Step, backward: Backward) -> None:
         name_of = {id(tensor): name for name, tensor in backward.parameters.items()}
@@ -53,6 +56,8 @@ class StaleGraph(MisfitRule):
         misfits = self.not_ignored(pinned[name] for name in backward.parameters if name in pinned)
         replicated = self.run.models.wrapper_is_stale
         finding = _finding(misfits, self._pinning, replicated, self.provenance(misfits)) if misfits else None
+        if finding:
+            finding = replace(finding, graph=self._picture or self.draw(step, "this backward", backward.nodes))
         self.set_finding("", finding)
         if misfits:
             backward.expect_error()
@@ -69,12 +74,13 @@ class StaleGraph(MisfitRule):
             if (edit := edits.get(name)) and edit.in_place and edit.step == step.number and edit.old_shape is not None:
                 shapes.note_resize(tensor, edit.old_shape)
 
-    def _find_pinning(self) -> None:
+    def _find_pinning(self, step: Step) -> None:
         """Finds the variables whose graphs pin an old shape.
 
         Call it before the forward that follows a resize: by the backward, `loss` has been assigned again.
         """
         self._pinning = []
+        self._picture = None
         # A tracer keeps nodes, and no tensors.
         node_holders: list[Trail] = []
 
@@ -91,6 +97,8 @@ class StaleGraph(MisfitRule):
                 for place, _ in pinning:
                     holder = max(place.up_to_root(), key=lambda outer: outer.longest) if place.wild else place
                     self._pinning.append(search.path(holder.spellable().trail))
+                    roots = [node for node, _ in place.graph_tensors]
+                    self._picture = self._picture or self.draw(step, self._pinning[0], roots)
                 self._pinning += map(search.path, node_holders)
                 node_holders.clear()
 

@@ -30,7 +30,9 @@ def of_holder(kind: Kind, leak: Leak, in_training_mode: bool = False) -> Finding
         if leak.cap <= _MAX_HARMLESS_CAP and holding.bytes / holding.graphs * leak.cap < LARGE_BYTES:
             severity = "info"
     message = f"{names(leak.paths)} {agree(leak.paths, 'keeps', 'keep')} the graphs of {past} alive"
-    return kind.finding(severity, holding.path, message, fix=_fix(leak), site=holding.site, notes=notes)
+    return kind.finding(
+        severity, holding.path, message, fix=_fix(leak), site=holding.site, notes=notes, graph=leak.picture
+    )
 
 
 def of_cycle(kind: Kind, cycle: Cycle, graphs: int, here: Site | None) -> Finding:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from gradwatch.graphs import graph_holders
 from gradwatch.heap.places import Trail
 from gradwatch.heap.search import Search
+from gradwatch.pictures import Graph
 from gradwatch.read import frames, graph
 from gradwatch.read.tensors import Node
 from gradwatch.records import UNNAMED, Finding, Kind, Site
@@ -100,6 +102,7 @@ class GraphGrowth(Rule):
         self._wants_tags = False
         self._tag: str | None = None
         self._tagged_in_graph: list[_TaggedVariable] = []
+        self._picture: Graph | None = None
         self._carriers: list[str] = []
         self._nodes = 0
         self._attempts = 0
@@ -132,6 +135,7 @@ class GraphGrowth(Rule):
         self._nodes = len(walk.nodes)
         if self._tag:
             self._tagged_in_graph += filter(None, (node.metadata.get(self._tag) for node in walk.nodes))
+            self._picture = self.draw(step, "the loss", backward.nodes)
         self.join(step)
 
     def step_closed(self, step: Step) -> None:
@@ -165,7 +169,12 @@ class GraphGrowth(Rule):
         self._carriers = carriers
         first = chosen[0] if chosen else None
         site = (first.site if first else None) or frames.site_at(step.backward_position)
-        finding = _finding(carriers, closed - (self._reach.oldest or closed), self._nodes, first, site)
+        earlier_steps = closed - (self._reach.oldest or closed)
+        finding = _finding(carriers, earlier_steps, self._nodes, first, site)
+        if picture := self._picture:
+            steps = max(picture.steps, earlier_steps + 1)
+            picture = replace(picture, steps=steps, carrier=finding.subject if first else None)
+            finding = replace(finding, graph=picture)
         self.report({carriers[0] if chosen else UNNAMED: finding})
 
 

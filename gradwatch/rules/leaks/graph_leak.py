@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from gradwatch.graphs import cycles, graph_holders
 from gradwatch.graphs.counter import HEALTHY_GRAPHS, Graphs
@@ -96,7 +97,7 @@ class GraphLeak(Rule):
         if len(marks) >= _MIN_LARGE_BATCHES and len(marks) * self._waiting_batch_bytes(outputs) >= LARGE_BYTES:
             with self.run.search.search() as search:
                 holders, _ = graph_holders.find(search, graphs.marks.key, _MIN_MARKS_PER_HOLDER, waiting=True)
-                leaks = self.run.retained.leaks(search, holders, frames.user_site())
+                leaks = self.run.retained.leaks(search, holders, frames.user_site(), partial(self.draw, step))
                 del holders
             findings = {
                 leak.holding.path: graph_findings.of_holder(KIND, replace(leak, validation=True), in_training_mode=True)
@@ -290,7 +291,7 @@ class GraphLeak(Rule):
             if not holders and finished and not self._cycle:
                 self.run.search.widen(search)
                 holders, finished = graph_holders.find(search, graphs.marks.key, fewest)
-            leaks = self.run.retained.leaks(search, holders, here)
+            leaks = self.run.retained.leaks(search, holders, here, partial(self.draw, step))
             cut_short = not (finished and search.complete)
             del holders
         findings = {leak.holding.path: graph_findings.of_holder(KIND, leak) for leak in leaks}
