@@ -57,7 +57,7 @@ class SimulatedRank:
         self.comparison = Comparison(replica, rank)
 
     def start(self, size: int) -> None:
-        self.sharing = Sharing(self.rank, size, 1, lambda: [self], is_remote=False, connect=lambda _: self.store)
+        self.sharing = Sharing(self.rank, size, lambda: [self], is_remote=False, connect=lambda _: self.store)
 
     def comparisons(self) -> dict[str, Comparison]:
         return {"model": self.comparison}

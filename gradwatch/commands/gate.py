@@ -31,7 +31,9 @@ def give_verdict(
         _say(f"gradwatch: nothing was watched, as {reason}; verdict: {verdict}")
     failed = first_failure(statuses)
     if failed and len({status.identity.rank for status in statuses}) > 1:
-        _say(f"  rank {failed.identity.rank} failed first: {failed.error}")
+        is_echo = failed.error and failed.error.is_echo
+        what = "was stopped, or lost a rank that had ended or did not come" if is_echo else "failed first"
+        _say(f"  rank {failed.identity.rank} {what}: {failed.error}")
     elif failed and not exit_status:
         _say(f"  the script exits with 0, but its training failed: {failed.error}")
     if exit_status:

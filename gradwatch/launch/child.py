@@ -35,6 +35,7 @@ def lead(job: Job) -> None:
     if job.profile_steps is None:
         job.export()
         exit_statuses.record(job.mailbox)
+        exit_statuses.record_workers(job.mailbox)
         _follow_forks(job)
 
 
@@ -48,6 +49,7 @@ def _join_as_program(job: Job) -> None:
     child = _join(job)
     _hand_to_workers(job)
     exit_statuses.record(job.mailbox)
+    exit_statuses.record_workers(job.mailbox)
     _follow_forks(job)
     if letters.mailbox is None:
         from gradwatch.ranks import monitor

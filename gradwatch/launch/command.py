@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -17,6 +18,11 @@ from gradwatch.support.wording import printable
 
 # The signals with which people and schedulers stop a job, or ask it for a checkpoint.
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+# A terminal, a scheduler or `pkill` signals the command too, and a second signal would cut its last checkpoint short.
+# So an idle process stands beside the command, with the same words in its arguments, and says if it had the signal.
+_WITNESS = """import os, signal
+while asked := os.read(0, 1): os.write(1, b"1" if signal.sigtimedwait(asked, 0.2) else b"0")"""
+_PR_SET_PDEATHSIG = 1
 # As shells have it.
 _CANNOT_EXECUTE = 126
 _SIGNAL_OFFSET = 128
@@ -55,24 +61,39 @@ def _wait_for(command: Sequence[str]) -> int:
     # Were it ignored, the command's status would be thrown away.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    restore_mask = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+    set_process_option = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def prepare_command() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # SIGKILL cannot be passed on, and the command must not train on unseen.
+        if set_process_option:
+            set_process_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    witness_command = [sys.executable, "-I", "-S", "-c", _WITNESS, *command]
     try:
-        process = subprocess.Popen(command, close_fds=False, preexec_fn=restore_mask)
-        while process.poll() is None:
-            received = signal.sigtimedwait(awaited, 1)
-            # A terminal sends Ctrl-C to the command itself, and a second one would cut its last checkpoint short.
-            is_from_terminal = received and received.si_signo != signal.SIGHUP and received.si_code > 0
-            if received and received.si_signo != signal.SIGCHLD and not is_from_terminal:
-                process.send_signal(received.si_signo)
+        with subprocess.Popen(witness_command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as witness:
+            process = subprocess.Popen(command, close_fds=False, preexec_fn=prepare_command)
+            while process.poll() is None:
+                received = signal.sigtimedwait(awaited, 1)
+                if received and received.si_signo != signal.SIGCHLD and not _has_had(witness, received.si_signo):
+                    process.send_signal(received.si_signo)
         while signal.sigtimedwait(awaited, 0):
             pass  # one that came as the command ended must not cost the summary
     finally:
-        restore_mask()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process.returncode
 
 
+def _has_had(witness: subprocess.Popen[bytes], number: int) -> bool:
+    assert witness.stdin and witness.stdout
+    with contextlib.suppress(OSError):
+        witness.stdin.write(bytes([number]))
+        return witness.stdout.read(1) == b"1"
+    return False
+
+
 def _wait_with_handlers(command: Sequence[str]) -> int:
-    """macOS and Windows do not say who sent a signal. There Ctrl-C is taken to have reached the command itself."""
+    """macOS and Windows cannot wait for a signal. There Ctrl-C is taken to have reached the command itself."""
     process = subprocess.Popen(command, close_fds=False)
     for number in _signals():
         is_ctrl_c = number == signal.SIGINT

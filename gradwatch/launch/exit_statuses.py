@@ -36,6 +36,26 @@ def record(mailbox: Path) -> None:
     subprocess.Popen._handle_exitstatus = note_status  # type: ignore[attr-defined]
 
 
+def record_workers(mailbox: Path) -> None:
+    """Does the same for the ranks that `multiprocessing` starts, as `torch.multiprocessing.spawn` has it do."""
+    if os.name != "posix":
+        return
+    from multiprocessing.popen_fork import Popen
+
+    original = Popen.poll
+
+    @functools.wraps(original)
+    def poll(process: Popen, *arguments: Any, **keywords: Any) -> int | None:
+        was_running = process.returncode is None
+        status = original(process, *arguments, **keywords)
+        # A worker that exits tells of its own end.
+        if was_running and status is not None and status < 0:
+            note(mailbox, process.pid, status)
+        return status
+
+    Popen.poll = poll  # type: ignore[method-assign,assignment]
+
+
 def note(mailbox: Path, pid: int, status: int) -> None:
     with contextlib.suppress(OSError):
         if letters.has_written(mailbox, pid):

@@ -1,6 +1,7 @@
 """Reads torch's process groups. Nothing here starts a collective, or keeps a group alive."""
 
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from gradwatch.support.interrupts import tolerating
 
 # The id of the default group that a fork has copied into this process, which is no rank for that.
 _inherited_group = 0
+_numbered_groups = 0
+_last_numbered: weakref.ref[Any] | None = None
 
 
 def default_group() -> Any:
@@ -18,6 +21,16 @@ def default_group() -> Any:
     group = distributed.group.WORLD if distributed.is_available() else None
     is_ours = isinstance(group, torch._C._distributed_c10d.ProcessGroup) if group is not None else False
     return group if is_ours and id(group) != _inherited_group and group.size() > 1 else None  # type: ignore[union-attr]
+
+
+def number_of_default_group() -> int:
+    """Counts the default groups in which it has been called. One store may serve several in turn."""
+    global _numbered_groups, _last_numbered
+    group = default_group()
+    if group is not None and (_last_numbered is None or _last_numbered() is not group):
+        _numbered_groups += 1
+        _last_numbered = weakref.ref(group)
+    return _numbered_groups
 
 
 def collectives_of(group: Any) -> int | None:
@@ -29,7 +42,7 @@ def collectives_of(group: Any) -> int | None:
 
 def all_collectives() -> int | None:
     """Returns the sum of `collectives_of` over all groups."""
-    counts = [collectives_of(group) for group in list(find("distributed.distributed_c10d._world").pg_map)]
+    counts = list(map(collectives_of, _all_groups()))
     return None if None in counts else sum(filter(None, counts))
 
 
@@ -45,6 +58,14 @@ def timeout_of(group: Any) -> float | None:
     with tolerating(RuntimeError, AttributeError, IndexError):
         return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
     return None
+
+
+def longest_timeout() -> float | None:
+    return max(filter(None, map(timeout_of, _all_groups())), default=None)
+
+
+def _all_groups() -> list[Any]:
+    return list(find("distributed.distributed_c10d._world").pg_map)
 
 
 def _note_inherited_group() -> None:

@@ -99,7 +99,7 @@ class Monitor:
             self._group = None if group is None else weakref.ref(group)
             self.sharing = None
             if group is not None:
-                self.sharing = Sharing(group.rank(), group.size(), _generation(group), lambda: self.members, is_remote)
+                self.sharing = Sharing(group.rank(), group.size(), lambda: self.members, is_remote)
                 self._patch = self._patch or self._patch_end_of_group()
 
     def stop(self, wait: bool) -> None:
@@ -194,9 +194,6 @@ class Monitor:
 
 _lock = reentrant_lock()
 _monitor: Monitor | None = None
-# The default groups that this process has had, and the last of them.
-_groups_seen = 0
-_last_group: weakref.ref[Any] | None = None
 # This process is on another machine than the `gradwatch run` that started it.
 is_remote = False
 
@@ -237,14 +234,6 @@ def _stop_at_exit(monitor: Monitor) -> None:
     monitor.without_watch = None
     if leave(monitor, None):
         monitor.stop(wait=True)
-
-
-def _generation(group: Any) -> int:
-    global _groups_seen, _last_group
-    if _last_group is None or _last_group() is not group:
-        _groups_seen += 1
-        _last_group = weakref.ref(group)
-    return _groups_seen
 
 
 def _forget_in_child() -> None:

@@ -66,7 +66,7 @@ class Count(NamedTuple):
 class Mark(NamedTuple):
     """Checksums over all of a replica's parameters, around one update."""
 
-    # The backwards that were averaged, and the steps that had none. Unlike the step, it is the same on all ranks.
+    # The backwards that were averaged, and the steps since the last. Unlike the step, it is the same on all ranks.
     tick: int
     # Either of these shows that two ranks' ticks are the same moment.
     collectives: int | None

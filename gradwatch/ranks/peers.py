@@ -131,6 +131,8 @@ class Peers(Listener):
             return Check("unchecked", "the parameters are sharded" if self._is_sharded else "no DDP wrapper was seen")
         if self.replicas.obstacle:
             return Check("unchecked", f"values may not be read: {self.replicas.obstacle}")
+        if self.replicas.has_left_some_out:
+            return Check("unchecked", "more wrapped models train at once than are compared")
         reasons = [self._doubt_of(comparison, self._sharing) for comparison in comparisons] or [
             self._sharing.trouble or "too few steps"
         ]
@@ -139,7 +141,12 @@ class Peers(Listener):
         parameters = count(sum(len(comparison.replica.names) for comparison in comparisons), "parameter")
         others = listed(sorted({f"rank {comparison.equal_rank}" for comparison in comparisons}))
         step = min(comparison.equal.details.steps for comparison in comparisons if comparison.equal)
-        return Check("held", f"{parameters} had the same bits as on {others}, as of step {step:,}")
+        detail = f"{parameters} had the same bits as on {others}, as of step {step:,}"
+        if unwrapped := self.replicas.unwrapped_tensors:
+            return Check(
+                "unchecked", f"the optimizer also steps {count(unwrapped, 'tensor')} that DDP does not; {detail}"
+            )
+        return Check("held", detail)
 
     # These are the monitor's.
 
@@ -201,8 +208,8 @@ class Peers(Listener):
             return "one rank: no other holds this model"
         if not checkpoints or checkpoints[-1].details.steps < _FEWEST_STEPS:
             return f"too few steps: it takes {_FEWEST_STEPS}"
-        compared_tick = comparison.compared.mark.tick if comparison.compared else -1
-        uncompared = sum(checkpoint.mark.tick > compared_tick for checkpoint in checkpoints)
+        compared_step = comparison.compared.details.steps if comparison.compared else -1
+        uncompared = sum(checkpoint.details.steps > compared_step for checkpoint in checkpoints)
         most = _MOST_UNCOMPARED_AT_END if self._has_ended or sharing.trouble else _MOST_UNCOMPARED
         if comparison.compared is None or uncompared > most:
             return sharing.trouble or "the next rank has no checksums of the same steps"

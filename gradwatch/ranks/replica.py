@@ -66,6 +66,10 @@ class Replica:
         self.ways = Counter[Way]()
         # A communication hook may average over fewer ranks on purpose, as that of post-local SGD does.
         self.has_hook = False
+        # The tick at which its wrapper was last called.
+        self.used_at = 0
+        # If not, its wrapper may be called from inside any module whose forward is seen.
+        self.is_call_seen = False
         # These are replaced whole, so that other threads need no lock.
         self.checkpoints: tuple[Checkpoint, ...] = ()
         self.carried: CarriedState | None = None
@@ -90,7 +94,10 @@ class Replica:
     def refresh(self) -> None:
         """Notes the model's modules and parameters, after a change to them."""
         root = self._module()
-        self.module_ids = {id(module) for _, module in named_modules(root)} if root is not None else set()
+        modules = [module for _, module in named_modules(root)] if root is not None else []
+        self.module_ids = set(map(id, modules))
+        # These include the parameters that the wrapper was told to ignore.
+        self.wrapped_ids = {id(tensor) for module in modules for tensor in module._parameters.values()}
         parameters = self.parameters()
         self.parameter_names = tuple(parameters)
         self._parameter_ids = set(map(id, parameters.values()))

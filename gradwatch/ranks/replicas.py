@@ -4,7 +4,7 @@ All ranks must take theirs at the same moments. So these follow from counts alon
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +22,13 @@ from gradwatch.ranks.checksums import digest
 from gradwatch.ranks.replica import Replica, Way, inner_of
 from gradwatch.read import frames
 from gradwatch.read.modules import named_modules
+from gradwatch.read.tensors import tensors_in
 from gradwatch.read.values import why_unreadable
 from gradwatch.records import Site
 
 _MOST_REPLICAS = 8
+# Past that number, a replica that has not been used for so many ticks gives way to a new one.
+_TICKS_TO_BE_IDLE = 16
 # Checksums are taken at a wrapper's ticks 1, 2, 4 and 8, then eight times as its age doubles, up to this far apart.
 _LONGEST_INTERVAL = 64
 _PER_DOUBLING = 8
@@ -61,6 +64,11 @@ class Replicas(Listener):
         self.bypasses: dict[Replica, Bypass] = {}
         # Why the last checksums could not be taken.
         self.obstacle: str | None = None
+        # More models train at once than can be compared.
+        self.has_left_some_out = False
+        # The tensors that an optimizer of a replica also steps, and that no replica has.
+        self.unwrapped_tensors = 0
+        self.steps = 0
         self.tick = 0
         self._models = models
         self._optimizers = optimizers
@@ -71,6 +79,9 @@ class Replicas(Listener):
         self._has_searched = False
         self._wrapped_at = 0
         self._due = 1
+        # The tick of the last averaged backward, and what was due after it.
+        self._shared_tick = 0
+        self._shared_due = 1
         self._extras_left = 0
         self._has_ticked = False
         self._is_step_new = True
@@ -96,17 +107,21 @@ class Replicas(Listener):
             wrapper = replica.wrapper()
             if wrapper is None:
                 continue
+            if wrapper is active:
+                replica.used_at = self.tick
+                replica.is_call_seen = True
             if not wrapper.require_backward_grad_sync:
                 self._pass_ways[replica] = "no_sync"
             elif wrapper is not active and id(module) in replica.module_ids:
                 self._pass_ways.setdefault(replica, "bypassed")
                 replica.note_bypass(step.locator.find())
-            elif wrapper is active or active is None:
+            elif wrapper is active or (active is None and not replica.is_call_seen):
                 self._pass_ways[replica] = "averaged"
 
     def before_backward(self, step: Step, backward: Backward) -> None:
         if "averaged" in self._pass_ways.values():
-            self.tick += 1
+            self._forget_lone_ticks()
+            self.tick = self._shared_tick = self.tick + 1
             self._has_ticked = True
         self._step_ways.update(self._pass_ways)
         self._pass_ways = {}
@@ -116,6 +131,7 @@ class Replicas(Listener):
     def step_closed(self, step: Step) -> None:
         if not step.is_counted:
             return
+        self.steps = step.number
         self._look_for_wrappers(step)
         if not self._has_ticked:
             self.tick += 1
@@ -156,6 +172,13 @@ class Replicas(Listener):
         self.obstacle = why_unreadable(self._models.devices())
         return self.obstacle is None
 
+    def _forget_lone_ticks(self) -> None:
+        """One rank may have taken steps of its own, as for a probe. At an averaged backward all count alike again."""
+        if self.tick != self._shared_tick:
+            self.tick = self._shared_tick
+            self._due = self._shared_due
+            self._wrapped_at = min(self._wrapped_at, self.tick)
+
     def _collect(self, wait: bool) -> None:
         # A list, since every replica must be asked.
         if any([replica.collect(wait) for replica in self.all]):  # noqa: C419
@@ -186,6 +209,8 @@ class Replicas(Listener):
         doubling = 1 << max(age.bit_length() - 1, 0)
         interval = min(max(doubling // _PER_DOUBLING, min(doubling, _PER_DOUBLING)), _LONGEST_INTERVAL)
         self._due = (self.tick // interval + 1) * interval
+        if self.tick == self._shared_tick:
+            self._shared_due = self._due
         self._extras_left = _MOST_EXTRA_CHECKPOINTS
         self.all = tuple(replica for replica in self.all if replica.is_alive)
         if not (self.all and self.may_read()):
@@ -197,6 +222,7 @@ class Replicas(Listener):
                 replica.end_draft()
             if replica.wrapper() is not None:
                 replica.read_after_update(self.tick, step.number, self._live_optimizers(), site)
+        self.unwrapped_tensors = _unwrapped_tensors(self.all, self._live_optimizers())
 
     def _live_optimizers(self) -> list[Optimizer]:
         return [optimizer for tracked, optimizer in self._optimizers.live() if tracked.last_step]
@@ -233,15 +259,27 @@ class Replicas(Listener):
             return
         if known := next((replica for replica in self.all if replica.is_of(wrapper)), None):
             known.wrap(wrapper)
-        elif len(self.all) < _MOST_REPLICAS:
+        elif self._make_room():
             ranks = groups.members_of(wrapper.process_group)
             self._names_given += 1
-            name = digest([type(inner_of(wrapper)).__name__, ranks, self._names_given])
+            name = digest(
+                [type(inner_of(wrapper)).__name__, ranks, groups.number_of_default_group(), self._names_given]
+            )
             self.all = (*self.all, Replica(wrapper, f"{name:x}"))
+            self.all[-1].used_at = self.tick
         else:
+            self.has_left_some_out = True
             return
         self._wrapped_at = self.tick
         self._due = self.tick + 1
+        self._shared_due = self._shared_tick + 1
+
+    def _make_room(self) -> bool:
+        if len(self.all) >= _MOST_REPLICAS:
+            oldest = min(self.all, key=lambda replica: replica.used_at)
+            if self.tick - oldest.used_at > _TICKS_TO_BE_IDLE:
+                self.all = tuple(replica for replica in self.all if replica is not oldest)
+        return len(self.all) < _MOST_REPLICAS
 
 
 class _Gradients(Listener):
@@ -258,6 +296,12 @@ class _Gradients(Listener):
         if self.hears(step) and step.is_open and self._replicas.may_read():
             for replica in self._replicas.all:
                 replica.read_gradients(update.optimizer)
+
+
+def _unwrapped_tensors(replicas: Sequence[Replica], optimizers: Sequence[Optimizer]) -> int:
+    wrapped = set().union(*(replica.wrapped_ids for replica in replicas))
+    held = [{id(tensor) for tensor in tensors_in(optimizer) if tensor.requires_grad} for optimizer in optimizers]
+    return sum(len(ids - wrapped) for ids in held if ids & wrapped)
 
 
 def _live_wrappers() -> list[nn.Module]:

@@ -45,16 +45,13 @@ class Sharing:
         self,
         rank: int,
         size: int,
-        generation: int,
         sharers: Callable[[], Sequence[Sharer]],
         is_remote: bool,
         connect: Callable[[bool], Store] = Store.of_job,
     ) -> None:
-        """`generation` counts the groups before this one, whose checksums may still be in the store."""
         self.rank = rank
         self.size = size
         self.exchange: Exchange | None = None
-        self._generation = generation
         self._sharers = sharers
         self._is_remote = is_remote
         self._connect = connect
@@ -151,11 +148,7 @@ class Sharing:
 
     def _round(self, exchange: Exchange, awaited: tuple[threading.Event, bool] | None) -> None:
         sharers = self._sharers()
-        comparisons = {
-            f"{self._generation} {name}": comparison
-            for sharer in sharers
-            for name, comparison in sharer.comparisons().items()
-        }
+        comparisons = {name: comparison for sharer in sharers for name, comparison in sharer.comparisons().items()}
         place = self._place
         self._gather_checksums(exchange, comparisons, is_urgent=awaited is not None)
         self._post(exchange, place)

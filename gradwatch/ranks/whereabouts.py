@@ -14,6 +14,7 @@ from gradwatch.read.frames import Position, Stack
 _SECONDS_TO_BE_WAITING = 1.0
 # A rank that is busy elsewhere is on another line at each look, and would write a new note for each.
 _SECONDS_BETWEEN_LINES = 5.0
+_UNNAMED = "a collective"
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
 _OURS = os.sep + "gradwatch" + os.sep
@@ -70,11 +71,19 @@ class Whereabouts:
         name = next((code.co_name for code, _ in stack if code.co_filename.endswith(_C10D)), None)
         if not (name or self._recorder.is_on) and quiet_seconds <= idle_seconds + _SECONDS_TO_BE_WAITING:
             is_in_wrapper = bool(stack) and stack[-1][0].co_filename.endswith(_DDP)
-            name = "a collective" if in_backward or is_in_wrapper else None
+            name = _UNNAMED if in_backward or is_in_wrapper else None
         if name is None:
             return None
-        self.wait = Wait(min(quiet_seconds, idle_seconds), groups.timeout_of(groups.default_group()))
+        self.wait = Wait(min(quiet_seconds, idle_seconds), _timeout_of_call(name))
         return Collective(name)
+
+
+def _timeout_of_call(name: str) -> float | None:
+    """The stack does not show a call's group, so this is the longest that the call may have."""
+    if name == _UNNAMED:
+        return groups.timeout_of(groups.default_group())
+    # It takes a timeout of its own, and names the missing ranks itself.
+    return None if name == "monitored_barrier" else groups.longest_timeout()
 
 
 def _line_of(stack: Stack) -> tuple[Position | None, Position | None]:

@@ -82,7 +82,7 @@ def _cause_of_failure(first: Recording, recordings: Sequence[Recording], now: fl
     ended = [other for other in others if other.status.state == "finished" and other.status.steps]
     if ended and status.error.kind == "RuntimeError":
         steps = count(min(other.status.steps for other in ended), "step")
-        return f"{rank_list(sorted(_ranks(ended)))} ended first, after {steps}; then {failure}"
+        return f"{rank_list(sorted(_ranks(ended)))} ended first, after {steps}; {echo}"
     return failure
 
 

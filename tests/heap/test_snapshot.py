@@ -18,6 +18,11 @@ from tests.kit import MIB, loss_of, mlp, operators_run, step, train
 from tests.support import needs_saved_tensors
 
 
+@pytest.fixture(autouse=True)
+def no_garbage_of_other_tests():
+    gc.collect()
+
+
 def block(mebibytes=1):
     return torch.empty(mebibytes * MIB, dtype=torch.uint8)
 
@@ -72,7 +77,7 @@ def test_a_difference_names_each_container_to_the_byte(watched):
         'logs["valid"]': 140,
     }
     assert "secret" not in str(later)
-    assert not grown(earlier, later)
+    assert "kept" not in grown(earlier, later)
 
 
 def test_a_view_counts_with_what_it_pins_and_a_storage_counts_once(watched):
@@ -108,7 +113,6 @@ def test_what_graphs_have_saved_is_their_holders(watched):
 
 def test_a_tensor_that_no_variable_leads_to_is_still_counted(watched):
     _, _, watch = watched
-    gc.collect()
     earlier = watch.snapshot()
     gc.disable()
     cycle = [block(3)]

@@ -48,7 +48,7 @@ class ReplicaDrift(Rule):
     def start(self) -> None:
         self.run.peers.on_comparison.append(self._judge)
         self._lock = reentrant_lock()
-        # For each replica with an open finding: that, and the tick up to which the ranks were known to be equal then.
+        # For each replica with an open finding: that, and the step after which equal weights disprove it.
         self._open: dict[Replica, tuple[Finding, int]] = {}
 
     def _judge(self) -> None:
@@ -60,10 +60,10 @@ class ReplicaDrift(Rule):
 
     def _judge_replica(self, replica: Replica, comparison: Comparison | None, bypass: Bypass | None) -> None:
         equal = comparison.equal if comparison else None
-        if replica in self._open and equal and equal.mark.tick > self._open[replica][1]:
+        if replica in self._open and equal and equal.details.steps > self._open[replica][1]:
             del self._open[replica]
             self.withdraw(f"the ranks were equal again at step {equal.details.steps:,}", scope=replica.name)
-        known, tick = self._open.get(replica, (None, self.run.peers.replicas.tick))
+        known, steps = self._open.get(replica, (None, self.run.peers.replicas.steps))
         if known and known.severity != "info":
             return
         finding = None
@@ -74,7 +74,8 @@ class ReplicaDrift(Rule):
         elif comparison and comparison.drift:
             finding = self._of_drift(replica, comparison.drift)
         if finding and not (known and finding.severity == "info"):
-            self._open[replica] = finding, _last_unequal_tick(comparison, tick)
+            unequal = comparison.compared if comparison and comparison.drift else None
+            self._open[replica] = finding, unequal.details.steps if unequal else steps
             self.report({"drift": finding}, scope=replica.name)
 
     def _of_split_state(self, replica: Replica, split: SplitState) -> Finding:
@@ -110,13 +111,6 @@ class ReplicaDrift(Rule):
         return KIND.finding(severity, weights[0], message, fix=cause.fix, site=cause.site or drift.site, notes=notes)
 
 
-def _last_unequal_tick(comparison: Comparison | None, tick: int) -> int:
-    """Returns the tick after which equal weights disprove a finding that is made now."""
-    if comparison and comparison.split_state:
-        return comparison.split_state.tick
-    return comparison.compared.mark.tick if comparison and comparison.drift and comparison.compared else tick
-
-
 def _of_bypass(replica: Replica, bypass: Bypass) -> Finding:
     weights = list(replica.parameter_names) or [replica.title]
     return KIND.finding(
@@ -139,7 +133,7 @@ def _cause_of(drift: Drift, rank: int) -> _Cause:
         return cause
     return (
         _Cause(
-            "their gradients, rates and optimizer state agree, so one rank was changed once, as by loading weights",
+            "their gradients, rates and optimizer state agree, so something else wrote to them, such as a load",
             "make every change to the weights on all ranks alike, or `dist.broadcast` them from one afterwards",
         )
         if drift.difference

@@ -43,6 +43,9 @@ _FIX_PATHS = (
     "every rank must run the same collectives in the same order: skip a batch, or stop, on all ranks or on none, "
     "and give each as many batches (or use `model.join()`)"
 )
+_FIX_BUFFERS = "DDP's forward broadcasts buffers even under no_grad, so evaluate on one rank through `model.module`"
+_FIX_PAIRS = "each rank waits for the other: let one send first and the other receive, or use `batch_isend_irecv`"
+_FIX_GROUPS = "they wait in different process groups: pass the same `group` on every rank, in the same order"
 _FIX_LATE = "see what holds that line up; if it must take this long, raise `timeout` in `init_process_group`"
 _FIX_ABSENT = "look at that rank's log and its machine; `py-spy dump` shows a process that still runs"
 _FIX_NETWORK = "all have come, so look at the network and the devices; NCCL_DEBUG=INFO shows NCCL's side"
@@ -111,7 +114,7 @@ def _diagnose(stall: Stall) -> Finding | None:
     account = _account(stall)
     if account and _is_beside(stall, account.odd):
         if _are_in_different_collectives(stall, account):
-            return _of_job(stall, account, "critical", _FIX_PATHS)
+            return _of_job(stall, account, "critical", _fix_for_different(account))
         if is_near_timeout or _has_stalled(stall):
             return _of_job(stall, account, "critical" if is_near_timeout else "info", _fix_for(account))
     elif is_near_timeout and (stall.board is None or not (stall.board or stall.rank)):
@@ -159,8 +162,25 @@ def _are_in_different_collectives(stall: Stall, account: _Account) -> bool:
         return True
     if not (all(waits) and stall.wait and (stall.wait.seconds > _SECONDS_OF_DEADLOCK or _is_near_timeout(stall))):
         return False
-    # A send and a receive belong together.
-    return len({None if wait.is_point_to_point else wait.signature for wait in waits if wait}) > 1
+    known = list(filter(None, waits))
+    if all(wait.is_point_to_point for wait in known):
+        # A send and a receive belong together.
+        return all("recv" in wait.name for wait in known) or all("send" in wait.name for wait in known)
+    return len({(wait.signature, wait.group) for wait in known}) > 1
+
+
+def _fix_for_different(account: _Account) -> str:
+    places = [stretch.place for stretch in (account.odd, *account.others)]
+    waits = [place.collective for place in places if place.collective]
+    if all(wait.is_point_to_point for wait in waits):
+        return _FIX_PAIRS
+    is_in_forward = any(
+        place.collective and place.collective.name == "broadcast" and not (place.inside or "").startswith("broadcast")
+        for place in places
+    )
+    if is_in_forward and not any(place.in_backward for place in places):
+        return f"{_FIX_PATHS}. {_FIX_BUFFERS}"
+    return _FIX_GROUPS if len({wait.signature for wait in waits}) == 1 else _FIX_PATHS
 
 
 def _fix_for(account: _Account) -> str:
@@ -190,7 +210,9 @@ def _of_this_process(stall: Stall, severity: Severity) -> Finding:
     ranks = list(range(stall.size)) if are_all_alike else [stall.rank]
     if stall.board is None:
         notes.append(f"where the other ranks stand is unknown{f', as {stall.trouble}' if stall.trouble else ''}")
-    fix = _FIX_NETWORK if are_all_alike else "find the rank that does not wait here, in the other ranks' logs"
+    fix = "find the rank that does not wait here, in the other ranks' logs"
+    if are_all_alike:
+        fix = _FIX_PAIRS if place.collective.is_point_to_point else _FIX_NETWORK
     notes += _timing(stall)
     return KIND.finding(severity, rank_list(ranks), _doing(ranks, place), fix=fix, site=place.site, notes=notes)
 

@@ -7,9 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support import ROOT, wait_for
+from tests.support import ROOT, missing, wait_for
 from tests.system.forks import forked, started
 from tests.system.scripts import RUN, environment, python, write
 
@@ -56,7 +57,7 @@ def test_a_shell_script_has_one_summary_and_one_status_for_all_its_trainings():
 
 def test_a_script_may_replace_pythonpath():
     if not any(Path(folder, "gradwatch.pth").exists() for folder in sys.path):
-        pytest.skip("gradwatch is on the path, and not installed")
+        missing("needs gradwatch to be installed, and not only on the path")
     write("train.py", TRAIN, "    train(leaks=True)")
     assert shell(f"export PYTHONPATH={ROOT}\npython train.py\n").returncode == 3
 
@@ -128,6 +129,27 @@ def test_a_signal_reaches_the_command(number):
         assert job.stdout.readline() == "ready\n"
         job.send_signal(number)
         assert (job.stdout.readline(), job.wait()) == (f"heard {number}\n", 7)
+
+
+@pytest.fixture
+def group():
+    """A command under gradwatch, in a process group of its own."""
+    command = [sys.executable, *RUN, "--", sys.executable, write("job.py", SIGNALS)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment(), start_new_session=True) as job:
+        assert job.stdout.readline() == "ready\n"
+        yield job
+
+
+def test_a_signal_to_the_whole_group_reaches_the_command_once(group):
+    os.killpg(group.pid, signal.SIGTERM)
+    assert (group.stdout.readline(), group.wait()) == ("heard 15\n", 7)
+
+
+def test_killing_gradwatch_leaves_nothing_running(group):
+    children = psutil.Process(group.pid).children()
+    group.kill()
+    assert children
+    wait_for(lambda: not any(is_alive(child.pid) for child in children))
 
 
 def test_ctrl_c_at_a_terminal_reaches_the_command_once():

@@ -22,6 +22,9 @@ JOBS = {
     "frozen": (25, "agent", 2),
     "stuck before the model": (20, "agent", 2),
     "others make a group": (25, "agent", 2),
+    "other groups": (25, "agent", 2),
+    "both receive": (25, "agent", 2),
+    "long wait": (20, "agent", 2),
     "pause": (600, "rank 0", 2),
 }
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
@@ -87,6 +90,20 @@ def test_a_hang_is_named_before_any_rank_has_a_watch(jobs):
 def test_a_hang_is_named_while_the_job_has_locked_its_client_of_the_store(jobs):
     text = diagnosis(jobs["others make a group"][1][0])
     assert "time.sleep(600)  # no group" in text and "waits in new_group" in text
+
+
+@pytest.mark.skipif(not HAS_RECORDER, reason="only the flight recorder shows a wait's group")
+def test_waits_in_different_groups_are_not_blamed_on_the_network(jobs):
+    assert "help: they wait in different process groups" in diagnosis(jobs["other groups"][1][0])
+
+
+def test_two_receives_are_not_blamed_on_the_network(jobs):
+    assert "help: each rank waits for the other" in diagnosis(jobs["both receive"][1][0])
+
+
+def test_a_wait_in_a_group_with_a_longer_timeout_is_no_alarm(jobs):
+    both = jobs["long wait"][1]
+    assert [rank.wait() for rank in both] == [0, 0], both[0].said
 
 
 def test_a_long_wait_is_info_with_the_other_ranks_line_and_is_withdrawn(jobs, capsys):

@@ -12,7 +12,7 @@ from gradwatch.cli import main
 from tests.support import wait_for
 from tests.system.forks import forked
 from tests.system.ranks.jobs import SCRIPTS, TORCHRUN, ranks
-from tests.system.scripts import RUN
+from tests.system.scripts import RUN, write
 
 LOOP = SCRIPTS / "loop.py"
 WATCHED = [*RUN, "--fail-on", "warning", "--log-dir", "logs", LOOP]
@@ -66,6 +66,22 @@ def test_under_a_command_the_killed_rank_is_named_with_its_signal(report):
     done = forked(*RUN, "--log-dir", "logs", "--", sys.executable, *TORCHRUN, LOOP, "killed")
     assert done.returncode == 1 and "  rank 1 failed first: SIGKILL" in done.stderr
     assert "failed: after 21 steps on rank 1, SIGKILL" in report()
+
+
+def test_a_killed_rank_of_spawn_is_named_with_its_signal(report):
+    script = f"""
+        import os, runpy, torch
+
+        def work(rank):
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2", MEET_AT="file://" + os.path.abspath("store"))
+            runpy.run_path({str(LOOP)!r})
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """
+    done = forked(*RUN, "--log-dir", "logs", write("spawn.py", script), "killed")
+    assert "  rank 1 failed first: SIGKILL" in done.stderr
+    assert "on rank 1, SIGKILL" in report()
 
 
 def test_the_slowest_rank_is_the_one_that_waits_for_data(report):

@@ -17,11 +17,13 @@ FAULTS = {
     "never_out_of_no_sync": ("0.weight", "ran under `no_sync()`", "opt.step()"),
     "mask_on_one_rank": ("2.weight", "only rank 1 writes to them", "# the mask"),
     "mask_on_the_last_steps": ("2.weight", "only rank 1 writes to them", "weight.data"),
+    "mask_after_a_probe_on_one_rank": ("2.weight", "only rank 1 writes to them", "weight.data"),
+    "mask_on_the_tenth_model": ("2.weight", "only rank 1 writes to them", "weight.data"),
     "own_mask_on_each_rank": ("0.weight", "each rank writes its own values", "mul_(mask)"),
     "rate_on_one_rank": ("0.weight", "`lr` is 0.001 on rank 0 and 0.0005 on rank 1", "opt.step()"),
     "state_on_one_rank": ("0.weight", "the optimizer's state differs", "opt.step()"),
-    "weights_loaded_on_one_rank": ("0.weight", "one rank was changed once", "opt.step()"),
-    "one_element_on_one_rank": ("0.weight", "one rank was changed once", "opt.step()"),
+    "weights_loaded_on_one_rank": ("0.weight", "something else wrote to them", "opt.step()"),
+    "one_element_on_one_rank": ("0.weight", "something else wrote to them", "opt.step()"),
     "update_skipped_on_one_rank": ("0.weight", "rank 1 has taken", "opt.step()"),
     "unfrozen_after_wrapping": ("0.weight", "their gradients differ", "opt.step()"),
     "pruned_by_local_scores": ("0.weight", "they kept different rows", "# the repair"),
@@ -60,6 +62,17 @@ def test_a_drift_is_named_on_both_ranks(results, case):
 def test_the_first_step_is_placed_between_two_checksums(results):
     (finding,) = drifts(results[0]["mask_on_one_rank"])
     assert finding["notes"][0] == "they were equal after step 48, and differed after step 56"
+
+
+def test_steps_that_one_rank_takes_alone_and_undoes_leave_nothing_open(results):
+    for result in (own["range_test_on_one_rank"] for own in results):
+        assert (result["verdict"], result["check"]["state"]) == ("clean", "held")
+
+
+def test_the_check_does_not_speak_for_a_head_outside_the_wrapper(results):
+    result = results[0]["head_outside_the_wrapper"]
+    assert (result["are_equal"], result["check"]["state"]) == (False, "unchecked")
+    assert "also steps 2 tensors" in result["check"]["detail"]
 
 
 @pytest.mark.parametrize("case", HEALTHY)

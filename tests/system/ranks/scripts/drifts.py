@@ -122,6 +122,52 @@ def mask_on_the_last_steps(attach):
 
 
 @case
+def mask_after_a_probe_on_one_rank(attach):
+    net, probe = network(), nn.Linear(8, 1)
+    model, optimizers = DistributedDataParallel(net), [torch.optim.Adam(part.parameters()) for part in (net, probe)]
+    attach([model, probe], optimizers)
+    for step in train(model, optimizers[0]):
+        if rank == 0 and step == 20:
+            list(train(probe, optimizers[1], 5))
+        if is_last and step >= 50:
+            net[2].weight.data[:, ::2] = 0
+    return net
+
+
+@case
+def mask_on_the_tenth_model(attach):
+    nets = [network() for _ in range(10)]
+    optimizers = [torch.optim.Adam(net.parameters()) for net in nets]
+    attach(nets, optimizers)
+    for net, opt in zip(nets, optimizers, strict=True):
+        for step in train(DistributedDataParallel(net), opt, 60 if net is nets[-1] else 10):
+            if is_last and step >= 20:
+                net[2].weight.data[:, ::2] = 0
+    return net
+
+
+@case
+def head_outside_the_wrapper(attach):
+    net = network()
+    model, opt = nn.Sequential(DistributedDataParallel(net[0]), *net[1:]), torch.optim.Adam(net.parameters())
+    attach(model, opt)
+    list(train(model, opt))
+    return net
+
+
+@case
+def range_test_on_one_rank(attach):
+    net = network()
+    model, opt = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), lr=0.01)
+    attach(model, opt)
+    if rank == 0:
+        list(train(net, opt, 150))
+        net.load_state_dict(network().state_dict())
+    list(train(model, opt))
+    return net
+
+
+@case
 def own_mask_on_each_rank(attach):
     net, model, opt = set_up(attach)
     mask = torch.rand(16, 8) < 0.5

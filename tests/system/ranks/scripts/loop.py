@@ -26,6 +26,8 @@ model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1).to(device))
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 torch.manual_seed(rank)
 kept = []
+if sys.argv[1] in ("other groups", "long wait"):
+    side = dist.new_group(timeout=timeout * (100 if sys.argv[1] == "long wait" else 1))
 for step in range(1, 60 if fate == "short" else 61):
     now = fate if step == 21 else None
     if fate == "slow":
@@ -55,6 +57,15 @@ for step in range(1, 60 if fate == "short" else 61):
         dist.new_group()
     if now == "others make a group":
         time.sleep(600)  # no group
+    if now == "other groups":
+        dist.all_reduce(torch.ones(1), group=side)
+    elif step == 21 and sys.argv[1] == "other groups":
+        dist.all_reduce(torch.ones(1))
+    if step == 21 and sys.argv[1] == "both receive":
+        dist.recv(torch.ones(1), 1 - rank)
+    if step == 21 and sys.argv[1] == "long wait":
+        time.sleep(timeout.total_seconds() + 2 if fate else 0)
+        (dist.send if fate else dist.recv)(torch.ones(1), 1 - rank, group=side)
     if step == 21 and sys.argv[1] == "pause":
         Path(f"paused{rank}").touch()
         while fate and not Path("go").exists():
