@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gradwatch.support.processes import is_alive
 from tests.support import ROOT, missing, wait_for
 from tests.system.forks import forked, started
 from tests.system.scripts import RUN, environment, python, write
