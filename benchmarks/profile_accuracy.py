@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch
+from gradwatch.plans import Lever
 from gradwatch.profiles import Advice
+from gradwatch.profiling.advice import LOSS_CHUNKS
 from gradwatch.support.wording import size, table
 
 WARM_UP_STEPS = 2
@@ -52,11 +54,14 @@ class Lstm(nn.Module):
         self.embedding, self.head = nn.Embedding(words, width), nn.Linear(width, words)
         self.layers = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for _ in range(3))
 
-    def forward(self, x: Tensor) -> Any:
+    def features(self, x: Tensor) -> Any:
         x = self.embedding(x)
         for layer in self.layers:
             x = layer(x)[0]
-        return self.head(x)
+        return x
+
+    def forward(self, x: Tensor) -> Any:
+        return self.head(self.features(x))
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,9 @@ class Job:
     clears_first: bool = True
     sets_to_none: bool = True
     checkpointed: tuple[str, ...] = ()
+    fused: bool = False
+    # The loss in chunks, for a job that can take it so.
+    chunked_loss: Callable[[nn.Module, int], Tensor] | None = None
 
     def start(self) -> tuple[nn.Module, torch.optim.Optimizer]:
         torch.manual_seed(0)
@@ -79,7 +87,8 @@ class Job:
         for name in self.checkpointed:
             block = model.get_submodule(name)
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        return model, torch.optim.AdamW(model.parameters(), 1e-4, foreach=self.foreach)
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return model, torch.optim.AdamW(trainable, 1e-4, foreach=self.foreach and not self.fused, fused=self.fused)
 
     def forward(self, model: nn.Module) -> Tensor:
         with torch.autocast("cpu", enabled=self.autocast):
@@ -94,23 +103,44 @@ class Job:
         loss.backward()
         opt.step()
 
-    def following(self, advice: Advice) -> "Job":
+    def following(self, advice: Advice | Lever) -> "Job":
         changes: dict[str, dict[str, Any]] = {
             "checkpoint": {"checkpointed": advice.modules},
             "halve_batch": {"batch": self.batch // 2},
+            "batch": {"batch": getattr(advice, "batch_size", None)},
+            "loss_in_chunks": {"loss": self.chunked_loss},
             "mixed_precision": {"autocast": True},
             "no_foreach": {"foreach": False},
+            "fused_update": {"fused": True},
             "free_gradients": {"clears_first": True, "sets_to_none": True},
         }
-        return dataclasses.replace(self, **changes[advice.kind])
+        return dataclasses.replace(self, **changes[advice.kind.partition("/")[0]])
 
 
-def language_model(build: Callable[[], nn.Module], words: int, length: int, batch: int) -> Job:
-    def loss(model: nn.Module, rows: int) -> Any:
+def in_chunks(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+    def part(hidden: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(head(hidden), targets, reduction="sum")
+
+    chunks = zip(hidden.flatten(0, -2).chunk(LOSS_CHUNKS), targets.flatten().chunk(LOSS_CHUNKS), strict=True)
+    return torch.stack([checkpoint(part, *chunk, use_reentrant=False) for chunk in chunks]).sum() / targets.numel()
+
+
+def language_model(build: Callable[[], nn.Module], words: int, length: int, batch: int, is_padded: bool = False) -> Job:
+    def inputs(rows: int) -> tuple[dict[str, Any], Tensor]:
         tokens = torch.randint(words, (rows, length))
-        return model(tokens, labels=tokens, use_cache=False).loss
+        mask = torch.arange(length) < torch.linspace(length // 2, length, rows)[:, None] if is_padded else None
+        labels = tokens if mask is None else tokens.masked_fill(~mask, -100)
+        return {"input_ids": tokens, "attention_mask": mask, "use_cache": False}, labels
 
-    return Job(build, loss, batch)
+    def loss(model: nn.Module, rows: int) -> Any:
+        given, labels = inputs(rows)
+        return model(**given, labels=labels).loss
+
+    def chunked_loss(model: Any, rows: int) -> Tensor:
+        given, labels = inputs(rows)
+        return in_chunks(model.lm_head, model.base_model(**given)[0], labels.roll(-1, 1))
+
+    return Job(build, loss, batch, chunked_loss=chunked_loss)
 
 
 def resnet(width: int, side: int, batch: int) -> Job:
@@ -125,7 +155,11 @@ def lstm(width: int, words: int, length: int, batch: int) -> Job:
         tokens = torch.randint(words, (rows, length))
         return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
-    return Job(functools.partial(Lstm, width, words), loss, batch)
+    def chunked_loss(model: Any, rows: int) -> Tensor:
+        tokens = torch.randint(words, (rows, length))
+        return in_chunks(model.head, model.features(tokens), tokens)
+
+    return Job(functools.partial(Lstm, width, words), loss, batch, chunked_loss=chunked_loss)
 
 
 def profile_of(job: Job) -> gradwatch.Profile:
@@ -197,7 +231,7 @@ def main() -> None:
     import transformers
 
     load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
-    distilgpt2 = language_model(lambda: load().apply(_own_memory), 50257, 128, 8)
+    distilgpt2 = language_model(lambda: load().apply(own_memory), 50257, 128, 8)
     models = {"distilgpt2": distilgpt2, "ResNet-18": resnet(64, 32, 64), "LSTM": lstm(512, 2000, 100, 48)}
     counts, promises = (
         [["job", "peak", "in", "off by", "worst module off by"]],
@@ -226,7 +260,7 @@ def variants(models: dict[str, Job]) -> Iterator[tuple[str, Job]]:
         yield f"{name}, foreach, batch of 2", dataclasses.replace(job, foreach=True, batch=2)
 
 
-def _own_memory(module: nn.Module) -> None:
+def own_memory(module: nn.Module) -> None:
     """Loaded weights may be mapped from their file, where the allocator does not count them."""
     for parameter in module.parameters(recurse=False):
         parameter.data = parameter.data.clone()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.pictures import Graph
-from gradwatch.profiles import Profile
+from gradwatch.profiles import Peak, Profile
 from gradwatch.records import Check, Finding, FindingError, Repair, Severity, StepRecord
 from gradwatch.snapshots import Snapshot
 from gradwatch.watch import Watch
@@ -21,6 +21,7 @@ __all__ = [
     "Finding",
     "FindingError",
     "Graph",
+    "Peak",
     "Profile",
     "Repair",
     "Snapshot",

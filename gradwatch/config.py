@@ -220,8 +220,8 @@ def _parse_patterns(text: str) -> list[str]:
     return [kind.strip().lower() + colon + glob.strip() for kind, colon, glob in patterns]
 
 
-def _parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
     if not match:
         raise ValueError(f"must be a size such as 64GiB or 500MB, not {text!r}")
     number, prefix, binary = match.groups()
@@ -244,6 +244,6 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[str], object], Callable[[object]
     "sample_every": ("GRADWATCH_SAMPLE_EVERY", _parse_number, _whole_number(1)),
     "notify": ("GRADWATCH_NOTIFY", str, _urls),
     "token": ("GRADWATCH_METRICS_TOKEN", str, _text),
-    "host_memory_limit": ("GRADWATCH_HOST_MEMORY_LIMIT", _parse_bytes, _whole_number(1)),
+    "host_memory_limit": ("GRADWATCH_HOST_MEMORY_LIMIT", parse_size, _whole_number(1)),
 }
 VARIABLES = (*(variable for variable, _, _ in _OPTIONS.values() if variable), *_SWITCHES)

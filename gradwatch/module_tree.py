@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ REST = "(other modules)"
 MOST_MODULES = 1000
 FIGURES = ("nodes", "saved_bytes", "parameter_bytes", "gradient_bytes", "optimizer_bytes", "cast_bytes")
 _INDICES_SPELLED = 4
+# A block is not folded with its siblings if it saves so many times as much as most do, and this share of all.
+_HEAVY_FACTOR = 3
+_HEAVY_SHARE = 0.05
 # Parts of a name beyond this stay together, so that no tree is deeper than Python can recurse.
 _DEEPEST = 32
 
@@ -65,6 +69,7 @@ class Branch:
 class _Node:
     own: ModuleProfile = ModuleProfile("")
     parameter_bytes: int = 0
+    saved_bytes: int = 0
     children: dict[str, _Node] = field(default_factory=dict)
 
 
@@ -77,6 +82,7 @@ def fold(modules: Iterable[ModuleProfile]) -> Branch:
             for part in module.name.split(".", _DEEPEST):
                 node = node.children.setdefault(part, _Node())
                 node.parameter_bytes += module.parameter_bytes
+                node.saved_bytes += module.saved_bytes or 0
         node.own = module
     return _merge("", [root])
 
@@ -134,7 +140,17 @@ def _alike_children(nodes: list[_Node]) -> list[list[tuple[str, _Node]]]:
         for key, child in node.children.items():
             likeness = (child.own.kind, child.parameter_bytes) if _is_index(key) else key
             groups.setdefault(likeness, []).append((key, child))
-    return list(groups.values())
+    return [part for likeness, group in groups.items() for part in _by_weight(group, isinstance(likeness, tuple))]
+
+
+def _by_weight(group: list[tuple[str, _Node]], is_numbered: bool) -> list[list[tuple[str, _Node]]]:
+    """Sets apart the few siblings that save several times as much as is usual among them."""
+    usual = statistics.median_low(child.saved_bytes for _, child in group)
+    total = sum(child.saved_bytes for _, child in group)
+    least = max(_HEAVY_FACTOR * usual, _HEAVY_SHARE * total)
+    heavy = dict.fromkeys(key for key, child in group if is_numbered and usual and child.saved_bytes > least)
+    parts = [[item for item in group if item[0] == key] for key in heavy]
+    return list(filter(None, [[item for item in group if item[0] not in heavy], *parts]))
 
 
 def _is_index(key: str) -> bool:

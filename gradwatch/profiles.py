@@ -5,17 +5,26 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from gradwatch.module_tree import Branch, ModuleProfile, fold
+from gradwatch.module_tree import OUTSIDE, ROOT, Branch, ModuleProfile, fold, summed
+from gradwatch.plans import Lever, Outcome
 from gradwatch.support import markup
 from gradwatch.support.wording import duration, printable, size, table
 
 PHASES = ("data", "forward", "backward", "update")
 DATA, FORWARD, BACKWARD, UPDATE = range(len(PHASES))
+Stage = Literal["train", "evaluate", "other"]
+STAGE_WORDS = {"train": "training", "evaluate": "evaluation", "other": "other work, such as loading or saving"}
 
 _MOST_ROWS = 24
 # A module with less than this share of the model's bytes gets no row.
 _LEAST_SHARE = 0.005
+_SHARE_EXPLAINED = 0.1
+_MEANINGS = {
+    ROOT: f"{ROOT} is what the model's own forward saves outside its layers, such as a loss that it computes",
+    OUTSIDE: f"{OUTSIDE} is what is saved outside the model, as by the loss",
+}
 _LONGEST_NAME = 48
 _LINE_WIDTH = 110
 # Each column's title, with its field of `ModuleProfile`.
@@ -26,6 +35,43 @@ _BYTE_COLUMNS = {
     "gradients": "gradient_bytes",
     "optimizer": "optimizer_bytes",
 }
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The highest memory of one stage. In `evaluate` the model runs and no backward follows."""
+
+    bytes: int
+    device: str
+    stage: Stage
+    # The step that it was in or, outside training, that it came after.
+    step: int
+    # `file:line` of the backward, or of the forward of an evaluation.
+    location: str | None = None
+
+    @property
+    def moment(self) -> str:
+        if self.stage == "train":
+            when = f"at step {self.step:,}"
+        else:
+            when = f"after step {self.step:,}" if self.step else "before the first step"
+        return f"{when} ({self.location})" if self.location else when
+
+    def __str__(self) -> str:
+        place = "the host" if self.device == "cpu" else self.device
+        return f"{size(self.bytes)} on {place}, in {STAGE_WORDS[self.stage]}, {self.moment}"
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Tensors of one size and one maker that were alive at a peak. `bytes` are those of each."""
+
+    bytes: int
+    count: int
+    maker: str
+
+    def __str__(self) -> str:
+        return f"{f'{self.count:,} of ' if self.count > 1 else ''}{size(self.bytes)}, made by {self.maker}"
 
 
 @dataclass(frozen=True)
@@ -42,10 +88,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Advice:
-    """One way to lower a step's peak or its time.
-
-    `kind` is checkpoint, halve_batch, mixed_precision, no_foreach, free_gradients, largest_batch or data.
-    """
+    """One way to lower the peak or the time. docs/profile.md lists the kinds."""
 
     kind: str
     text: str
@@ -79,19 +122,27 @@ class Profile:
     device: str | None = None
     # What it could not split or measure, each as a sentence.
     notes: tuple[str, ...] = ()
+    # Highest first. The first is `peak_bytes`, and `largest` was alive then.
+    stages: tuple[Peak, ...] = ()
+    largest: tuple[Allocation, ...] = ()
+    # What a plan is made from. Only `gradwatch profile` works these out.
+    levers: tuple[Lever, ...] = ()
+    outcomes: tuple[Outcome, ...] = ()
+    limit_bytes: int | None = None
 
     def __str__(self) -> str:
         title = f"gradwatch profile of step {self.step}"
         if self.device:
             title += f", on {self.device}"
         lines = [title, "", *table(module_rows(self.modules)), "", *table(phase_rows(self)), "", peak_line(self)]
+        lines += [f"  {line}" for line in stage_lines(self)]
         if self.advice:
             lines += ["", "advice:"]
         for number, advice in enumerate(self.advice, 1):
             lines += textwrap.wrap(str(advice), _LINE_WIDTH, initial_indent=f"  {number}. ", subsequent_indent="     ")
-        if self.notes:
+        if notes := [*self.notes, *explanations(self)]:
             lines.append("")
-        for note in self.notes:
+        for note in notes:
             lines += textwrap.wrap(note, _LINE_WIDTH, initial_indent="note: ", subsequent_indent="      ")
         return "\n".join(map(printable, lines))
 
@@ -103,8 +154,9 @@ class Profile:
             markup.table(module_rows(self.modules)),
             markup.table(phase_rows(self)),
             markup.line(peak_line(self)),
+            *map(markup.line, stage_lines(self)),
             *(markup.line(f"{number}. {advice}") for number, advice in enumerate(self.advice, 1)),
-            *(markup.line(f"note: {note}") for note in self.notes),
+            *(markup.line(f"note: {note}") for note in (*self.notes, *explanations(self))),
         )
 
 
@@ -131,6 +183,30 @@ def module_rows(modules: Sequence[ModuleProfile]) -> Iterator[list[str]]:
 
     yield ["module, with its parts", "times", "nodes", *columns]
     yield from rows(root, 0)
+    if small := [branch.total for branch in _left_out(root, shown_ids) if branch.total.bytes]:
+        rest = summed(f"({len(small):,} smaller)", small)
+        shown_ids.add(id(branch := Branch(rest, rest, [])))
+        yield from rows(branch, 1)
+
+
+def _left_out(parent: Branch, shown_ids: set[int]) -> Iterator[Branch]:
+    """Yields the branches that no row but the first includes."""
+    for branch in parent.children:
+        if shown_ids.isdisjoint(id(part) for _, part in branch.descend()):
+            yield branch
+        elif id(branch) not in shown_ids:
+            yield Branch(branch.own, branch.own, [])
+            yield from _left_out(branch, shown_ids)
+
+
+def explanations(profile: Profile) -> list[str]:
+    """Returns what a reader needs to know of the large rows that are no module, and of the peak."""
+    saved = {module.name: module.saved_bytes or 0 for module in profile.modules}
+    least = _SHARE_EXPLAINED * sum(saved.values())
+    lines = [meaning for name, meaning in _MEANINGS.items() if saved.get(name, 0) > least]
+    if profile.peak_bytes:
+        lines.append("the parts do not add up to the peak: they are not all alive at once, and kernels need room too")
+    return lines
 
 
 def _largest_branches(root: Branch) -> list[Branch]:
@@ -160,11 +236,18 @@ def peak_line(profile: Profile) -> str:
     if profile.peak_bytes is None:
         return "peak: not measured; watch.profile_next_step() or `gradwatch profile` measures it"
     line = f"peak: {_bounded(size(profile.peak_bytes), profile.peak_is_bound)}"
-    if profile.peak_phase:
+    if profile.stages and profile.stages[0].stage != "train":
+        line += f", in {STAGE_WORDS[profile.stages[0].stage]}"
+    elif profile.peak_phase:
         line += f", in {profile.peak_phase}"
     if profile.peak_step:
         line += f", as measured at step {profile.peak_step}"
     return line
+
+
+def stage_lines(profile: Profile) -> list[str]:
+    stages = [f"{STAGE_WORDS[peak.stage]}: {size(peak.bytes)}, {peak.moment}" for peak in profile.stages]
+    return [*stages, *(f"alive at the peak: {allocation}" for allocation in profile.largest)]
 
 
 def label(module: ModuleProfile) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, get_args
 
 from gradwatch.pictures import Graph
-from gradwatch.profiles import Profile
+from gradwatch.profiles import Peak, Profile
 from gradwatch.support import markup
 from gradwatch.support.wording import names, printable
 
@@ -470,6 +470,10 @@ class Status:
     always_logs: bool = False
     # It has read a note of the next rank, which is watched too.
     has_heard_next_rank: bool = False
+    # The last record of memory that each stage has set, highest first.
+    peaks: tuple[Peak, ...] = ()
+    # It ran under `gradwatch profile`, which stops a script after a few steps.
+    is_profiled: bool = False
 
     @property
     def device_seconds(self) -> tuple[float | None, ...]:

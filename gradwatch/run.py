@@ -26,6 +26,7 @@ from gradwatch.graphs.walks import Walks
 from gradwatch.heap.searcher import Searcher, search_budget
 from gradwatch.heap.spelling import PathFormatter
 from gradwatch.memory.growth import Pile
+from gradwatch.memory.high_water import HighWater
 from gradwatch.memory.holders import Holders
 from gradwatch.memory.readings import Memory
 from gradwatch.memory.unexplained import Unexplained
@@ -87,6 +88,7 @@ class Run:
         self.sparsity = Sparsity(subscriptions, models, settings.sample_every)
 
         self.memory = memory = Memory(settings, guard, models, optimizers, walks)
+        self.high_water = HighWater(subscriptions, self.clock, memory, self.batches.seen_training)
         self.holders = Holders(search, memory.beyond_the_search, self.explained)
         self.unexplained = Unexplained(memory, self.holders, graphs, search)
         self.on_holders_measured = Signal[[Mapping[str, Pile]]](subscriptions)

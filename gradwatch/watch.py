@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.pictures import Graph
-from gradwatch.profiles import Profile
+from gradwatch.profiles import Peak, Profile
 from gradwatch.records import CHECKS, Check, Finding, Repair, StepRecord, Verdict
 from gradwatch.snapshots import Snapshot
 
@@ -74,6 +74,11 @@ class Watch:
         profiler = self._agent.run.profiler
         profiler.schedule.note_read()
         return profiler.latest
+
+    @property
+    def peak(self) -> Peak | None:
+        """The whole job's highest memory so far: a device's allocator's, or else the process's resident memory."""
+        return self._agent.peak() if self._agent else None
 
     def profile_next_step(self) -> None:
         """Has the next step's `profile` give the peak of each phase, and what would lower it.

@@ -12,7 +12,7 @@ from gradwatch.rules import RULES
 from tests.support import ROOT
 from tools import generate
 
-BASE = {"records", "profiles", "module_tree", "pictures", "snapshots", "config", "kinds", "support"}
+BASE = {"records", "profiles", "module_tree", "pictures", "plans", "snapshots", "config", "kinds", "support"}
 WAYS_IN = {"__init__", "__main__", "cli", "watch", "testing"}
 # Each of these may import the base, and those that come before it.
 SUBJECTS = ("read", "patches", "model", "events", "heap", "graphs", "gradients", "memory", "speed", "profiling")

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from gradwatch.report.recording import Recording
 
 GREW = 3
-_WORDS = {"peak_bytes": "the peak", "saved_bytes": "the saved bytes"}
 
 
 def add_parser(commands: Any) -> None:
@@ -37,7 +36,7 @@ def add_parser(commands: Any) -> None:
         "--max-growth",
         type=_percent,
         metavar="PERCENT",
-        help=f"exit with {GREW} if the peak or the saved bytes grew by more than this; time never counts",
+        help=f"exit with {GREW} if any stage's peak or the saved bytes grew by more than this; time never counts",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.set_defaults(handle=_compare)
@@ -98,7 +97,7 @@ def _excesses(comparisons: Sequence[Comparison], percent: Fraction) -> list[str]
             pair = comparison.figures[name]
             if pair.grew_past(percent):
                 growth = f"{pair.change:,} bytes, more than {float(percent):g}%"
-                excesses.append(f"{_WORDS[name]} of {comparison.model} grew by {growth}")
+                excesses.append(f"{GATED[name]} of {comparison.model} grew by {growth}")
     return excesses
 
 

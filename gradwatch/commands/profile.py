@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import json
@@ -16,10 +17,13 @@ from typing import Any, TextIO
 from gradwatch.commands.gate import NOT_SEEN, give_verdict
 from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
-from gradwatch.config import switched_on
+from gradwatch.config import parse_size, switched_on
+from gradwatch.plans import Plan, make_plan
 from gradwatch.records import Ending, Status, verdict_of
 
+OVER_BUDGET = 3
 _STEPS = 5
+_LEAST_BUDGET_BYTES = 100_000
 _STEPS_TO_SHOW_A_LEAK = 100
 
 
@@ -27,7 +31,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "profile",
         help="show where a script's memory and time go, and what would lower its peak",
-        usage="gradwatch profile [--steps N] [--log-dir DIR] [--html FILE] [--json] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="gradwatch profile [--steps N] [--budget SIZE] [--log-dir DIR] [--html FILE] [--json] "
+        "(SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script for a few steps, and show the step with the highest peak. The script is then "
         "ended as by os._exit(0), so that it saves nothing on its way out. Everything after the script or module is "
         "the script's own.",
@@ -40,10 +45,30 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help=f"steps to run (default: {_STEPS}); 0 lets the script run to its own end",
     )
+    parser.add_argument(
+        "--budget",
+        type=_budget,
+        metavar="SIZE",
+        help=f"such as 24GB, or 0.9 of the device: plan the changes that fit it, and exit with {OVER_BUDGET} if over",
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the charts, as one self-contained file")
     parser.add_argument("--json", action="store_true", help="print JSON; what the script prints goes to stderr")
     add_script_arguments(parser, log_help="keep the run log here, for `gradwatch compare`")
     parser.set_defaults(handle=functools.partial(_profile, parser))
+
+
+def _budget(text: str) -> int | float:
+    """Returns bytes as an int, or a share of the device as a float."""
+    with contextlib.suppress(ValueError):
+        number = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+        if 0 < number <= 1:
+            return number
+    with contextlib.suppress(ValueError, OverflowError):
+        # A small number with no unit was surely not meant as bytes.
+        if (amount := parse_size(text.strip())) >= _LEAST_BUDGET_BYTES:
+            return amount
+    problem = f"must be a size with its unit, such as 24GB or 24 GiB, or a share such as 0.9, not {text!r}"
+    raise argparse.ArgumentTypeError(problem)
 
 
 def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -65,12 +90,18 @@ def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
         if options.json:
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         html = options.html.absolute() if options.html else None
-        conclude = functools.partial(_conclude, stream, options.json, html)
+        conclude = functools.partial(_conclude, stream, options.json, html, options.budget)
         return runner.run(command, options.is_module, conclude, options.steps)
 
 
 def _conclude(
-    stream: TextIO, as_json: bool, html: Path | None, statuses: Sequence[Status], exit_status: int, ending: Ending
+    stream: TextIO,
+    as_json: bool,
+    html: Path | None,
+    budget: float | None,
+    statuses: Sequence[Status],
+    exit_status: int,
+    ending: Ending,
 ) -> int:
     from gradwatch.report import summary
 
@@ -84,15 +115,22 @@ def _conclude(
         return exit_status or NOT_SEEN
     if not exit_status and verdict_of(statuses) == "clean" and summary.steps_watched(statuses) < _STEPS_TO_SHOW_A_LEAK:
         tell("profile", "so few steps may not show a leak; `gradwatch run` watches the whole script")
+    # A job that failed may need more than it had taken by then.
+    plans = [_plan(status, budget) if budget and not exit_status else None for status in shown]
+    if budget and not any(plans):
+        exit_status = exit_status or fail("profile", "--budget cannot be judged, as no peak or no limit was measured")
+    elif any(plan and plan.peak_bytes > plan.budget_bytes for plan in plans):
+        exit_status = exit_status or OVER_BUDGET
     # Under torchrun all ranks share the terminal and the file, so only rank 0 writes. Each has its own log.
     if all(status.identity.rank for status in statuses):
         return exit_status
     if as_json:
-        first, *others = map(_as_data, shown)
+        first, *others = map(_as_data, shown, plans)
         show(json.dumps({**first, "others": others}, indent=2), stream)
     else:
         with_ranks = any(status.identity.world_size > 1 for status in statuses)
-        show("\n" + "\n\n".join(summary.profile_text(status, with_ranks) for status in shown), stream)
+        for status, plan in zip(shown, plans, strict=True):
+            show("\n" + summary.profile_text(status, with_ranks) + (f"\n\n{plan}" if plan else ""), stream)
     if html:
         if problem := write_html(html, _page([*shown, *statuses])):
             return exit_status or fail("profile", problem)
@@ -109,6 +147,20 @@ def _page(statuses: Sequence[Status]) -> str:
     return page.render([Recording(status, (), (), time.time()) for status in distinct.values()])
 
 
-def _as_data(status: Status) -> dict[str, Any]:
+def _plan(status: Status, budget: float) -> Plan | None:
+    profile = status.best_profile
+    assert profile
+    budget_bytes = budget if isinstance(budget, int) else int(budget * (profile.limit_bytes or 0))
+    if not (budget_bytes and profile.peak_bytes):
+        return None
+    peaks: dict[str, int] = {peak.stage: peak.bytes for peak in profile.stages} or {"train": profile.peak_bytes}
+    return make_plan(budget_bytes, peaks, profile.levers, profile.outcomes)
+
+
+def _as_data(status: Status, plan: Plan | None) -> dict[str, Any]:
+    from gradwatch.report.summary import profile_data
+
     assert status.best_profile
-    return {"model": status.identity.model, "rank": status.identity.rank, **dataclasses.asdict(status.best_profile)}
+    planned = {**dataclasses.asdict(plan), "fits": plan.fits} if plan else None
+    whose = {"model": status.identity.model, "rank": status.identity.rank}
+    return {**whose, **profile_data(status.best_profile), "plan": planned}

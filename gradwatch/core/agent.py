@@ -31,6 +31,7 @@ from gradwatch.core.recorder import Recorder
 from gradwatch.events.listener import Listener
 from gradwatch.patches import hooks
 from gradwatch.patches.threads import training_threads
+from gradwatch.profiles import Peak
 from gradwatch.read.modules import named_modules, unwrap_compiled
 from gradwatch.records import (
     Crash,
@@ -188,6 +189,13 @@ class Agent:
             status = ending.applied_to(status)
         return replace(status, state="failed") if broke else status
 
+    def peak(self) -> Peak | None:
+        with self._gate.exclusive() as step:
+            # Only the thread that trains knows the stage.
+            if self._gate.running and step.round:
+                self.run.guard.run("peak", self.run.high_water.read, step)
+        return next(iter(self.status().peaks), None)
+
     def profile_next(self, steps: int, ends_job: bool = False) -> None:
         with self._gate.exclusive() as step, _without_overrides():
             if not self._gate.running:
@@ -298,6 +306,8 @@ class Agent:
             unseen=(*run.guard.unseen, *self.recorder.replays.unseen, *run.peers.unseen),
             checks=self._listeners.checks.now(),
             has_heard_next_rank=run.peers.has_heard_next_rank,
+            peaks=run.high_water.peaks(),
+            is_profiled=run.profiler.ends_job,
             always_logs=self.settings.log_dir is not None,
         )
         return Ending().applied_to(status) if self._is_between_tasks else status

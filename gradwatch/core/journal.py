@@ -12,7 +12,7 @@ from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
-from torch import _C, Tensor, nn
+from torch import _C, Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
@@ -146,7 +146,7 @@ class Journal:
             step.forwards = self._calls if stage is _AFTER_FORWARD else self._calls - 1
             if step.forwards:
                 step.training_modules.add(step.first_called)
-            if step.forwards or _C.is_grad_enabled():
+            if step.forwards or is_grad_enabled():
                 step.views.add(self._view)
         elif stage is _IN_BACKWARD:
             step.phase = BACKWARD
@@ -157,7 +157,7 @@ class Journal:
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
         watched: Any = self._watched()
-        if self._stage is _CLOSED and self._open():
+        if self._stage is _CLOSED and watched.training and is_grad_enabled() and self._open():
             self._calls = 1
         elif self._stage is _AFTER_BACKWARD or self._stage is _IN_CLOSURE:
             self._step.times += UPDATE if thread.step_frame else DATA, perf_counter()
@@ -249,7 +249,8 @@ class Journal:
         step.mark = None
         self._view.updates += 1
         self._stage = _CLOSED
-        clock.step = number + 1
+        # A second thread's first step may have ended meanwhile.
+        clock.step += 1
         clock.round += 1
         return True
 
@@ -260,6 +261,8 @@ class Journal:
         if self._clock.round >= self._last_round or watchers.awake is not self._awake or jit_trace():
             return False
         try:
+            if self._checks_backwards:
+                self._run.high_water.before_step(self._step)
             with _without_overrides():
                 is_unchanged = self._unchanged()
         except Exception as error:
@@ -319,6 +322,7 @@ class Journal:
             with _without_overrides():
                 if is_on_device and self._devices.take(number):
                     return False
+                self._run.high_water.after_step(self._step)
                 return nan_check is None or nan_check.passes(optimizer.param_groups, number)
         except Exception as error:
             pass_on(error)

@@ -54,6 +54,7 @@ class Recorder:
         self._node_counter: Callable[[], Any] = node_ages.node_counter if run.guard.probes["node_count"] else int
         self._batches = run.batches
         self._memory = run.memory
+        self._high_water = run.high_water
         self._nan_checks = run.nan_checks
         self.devices = DeviceReadings(run, history)
         self._journal = Journal(run, history, self.devices)
@@ -94,6 +95,8 @@ class Recorder:
             self._open(step, in_forward=True)
         elif self._models.is_touched and not step.calls:
             self.gate.run(step, self.edits.look_before_forward)
+        if self._high_water.is_evaluating or not (module.training and is_grad_enabled()):
+            self._high_water.before_call(step, module)
         if not step.calls:
             step.begin_pass(id(module))
         elif not step.has_unusual_calls and not self._continues_pass(step, module):
@@ -244,6 +247,7 @@ class Recorder:
         """Ends the step that is open, and adds its row to the history."""
         if self._memory.allocator and self.devices.take(self._clock.step):
             self._send(step, self._subscriptions.everyone(Listener.device_news))
+        self._high_water.after_step(step)
         self.close_round(step)
         self._history.add(self._clock.step, step.nodes.close(self._node_counter()), self._graphs.retained, step.times)
         step.times = step.times[-1:]
@@ -265,6 +269,7 @@ class Recorder:
         if not step.round:
             # The time between attach() and a thread's first event belongs to no step.
             step.times = [perf_counter()]
+        self._high_water.before_step(step)
         step.is_open = True
         step.round = self._clock.round
         step.backwards = 0

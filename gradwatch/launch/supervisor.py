@@ -23,6 +23,7 @@ from gradwatch.launch.siblings import Siblings
 from gradwatch.records import Ending, Status
 from gradwatch.sinks import letters
 from gradwatch.sinks.letters import Letter
+from gradwatch.support import job_files
 from gradwatch.support.worker import start_thread
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Supervisor:
         self._auto.stop_finding()
         workers_ending = workers.ending_of(worker_letters, self._job.mailbox)
         shutil.rmtree(self._job.mailbox, ignore_errors=True)
+        job_files.remove_stale(letter.pid for letter in worker_letters)
         unseen = workers_ending.unseen
         # Under a launcher, each rank has its own `gradwatch run` and speaks for itself.
         if self._identity.world_size == 1 and self._job.profile_steps is None:

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -184,6 +184,24 @@ def _resident(pid: int) -> _Resident | None:
         pass_on(error)
         return None
     return _Resident(resident, resident, high_water=0)
+
+
+def high_water_reader() -> Callable[[], int]:
+    """Returns a function that gives this process's highest resident memory so far."""
+    if sys.platform == "win32":
+        return lambda: int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+
+    def by_usage() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def by_status() -> int:
+        return _figures("/proc/self/status", _STATUS).get(b"VmHWM", 0)
+
+    # The first is ten times as quick, but begins at the figure of the process that started this one.
+    return by_status if by_usage() > by_status() > 0 else by_usage
 
 
 def mapped_bytes() -> int:

@@ -9,8 +9,8 @@ import itertools
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -18,23 +18,29 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Adam, AdamW, Optimizer
 
 from gradwatch.module_tree import ModuleProfile, fold, pattern
+from gradwatch.plans import Lever, Outcome
 from gradwatch.profiles import DATA, Advice, Profile
 from gradwatch.profiling.blocks import BlockLog
 from gradwatch.profiling.calls import Call
 from gradwatch.profiling.checkpoint_switch import how_to_checkpoint
 from gradwatch.profiling.trace import Trace
-from gradwatch.profiling.what_if import Range, WhatIf, is_batch_by_batch
+from gradwatch.profiling.what_if import Edit, Range, WhatIf, is_batch_by_batch
 from gradwatch.read.private import find
 from gradwatch.support.wording import count, names, size
 
 # A saving of less than this share of the peak is not worth a change, nor sure to be measured.
-_MIN_SAVING = 0.03
+MIN_SAVING = 0.03
 # A saving gets a number only if the two ends of its range are within this share of their mean.
 # The rest of the tenth by which it may be off is left for what the replay does not model.
 _MAX_UNCERTAINTY = 0.06
 # A batch may fill this share of the limit. The allocator needs the rest for rounding and fragments.
 _USABLE_SHARE = 0.9
 _KINDS_OF_BLOCK_TRIED = 6
+LOSS_CHUNKS = 8
+_MOST_HALVINGS = 6
+_LEAST_SHARE_OF_STATE = 0.2
+# What a plan counts for each change. A smaller batch alters the training, and a checkpoint slows it.
+_COSTS = {"free_gradients": 1, "fused_update": 1, "no_foreach": 1, "loss_in_chunks": 2, "checkpoint": 3, "halving": 6}
 # A job is told that it waits for data if that takes more than this share of its time.
 _MAX_DATA_SHARE = 0.5
 
@@ -58,6 +64,8 @@ class Job:
     limit: tuple[int, int] | None
     # What CUDA graphs keep on the device, beyond their tensors.
     graph_pool_bytes: int
+    # Hugging Face's Trainer has switches of its own.
+    is_under_trainer: bool
 
 
 class _BlockKind(NamedTuple):
@@ -67,30 +75,80 @@ class _BlockKind(NamedTuple):
     module_class: type
 
 
-def from_replay(log: BlockLog, trace: Trace, job: Job) -> tuple[list[Advice], int | None]:
-    """Returns advice with the saving of each change, and the largest batch that would fit."""
-    weights = [(parameter.numel(), _bytes_of(parameter)) for parameter in job.parameters]
-    what_if = WhatIf(log, trace, weights)
-    peak = what_if.peak
-    is_complete = _replay_is_complete(peak, log, trace)
-    worthwhile = []
-    options = _options(what_if, trace, job)
-    for advice, peak_after in sorted(options, key=lambda option: option[1].low + option[1].high):
-        least = peak - peak_after.high
-        most = peak - peak_after.low
-        if least < _MIN_SAVING * peak:
-            continue
-        is_narrow = most - least <= _MAX_UNCERTAINTY * (most + least)
-        # Which operations autocast lowers, and what their kernels then need, differs by device and by release.
-        is_sure = is_complete and is_narrow and advice.kind != "mixed_precision"
-        worthwhile.append(Advice(advice.kind, advice.text, (most + least) // 2 if is_sure else None, advice.modules))
-    factor = None
-    if job.limit and is_complete:
-        limit, in_use = job.limit
-        # On the host, the rest of the process takes its share.
-        outside_the_log = max(in_use - log.levels[-1], 0)
-        factor = what_if.largest_factor(int(_USABLE_SHARE * limit) - outside_the_log)
-    return _with_largest_batch(worthwhile, factor, trace, job)
+class _Option(NamedTuple):
+    lever: Lever
+    edit: Edit
+
+
+class Replay:
+    """The changes that apply to a recorded step. It keeps none of the job's modules or tensors."""
+
+    def __init__(self, log: BlockLog, trace: Trace, job: Job) -> None:
+        weights = [(parameter.numel(), _bytes_of(parameter)) for parameter in job.parameters]
+        self._log = log
+        self._trace = trace
+        self._what_if = WhatIf(log, trace, weights)
+        self._is_complete = _replay_is_complete(self._what_if.peak, log, trace)
+        self._options = list(_options(self._what_if, trace, job))
+        self._base = job.graph_pool_bytes
+        self._smallest_batch = _smallest_batch(job)
+        self._is_under_trainer = job.is_under_trainer
+
+    def advice(self, job: Job) -> tuple[list[Advice], int | None]:
+        """Returns advice with the saving of each change, and the largest batch that would fit."""
+        what_if, trace = self._what_if, self._trace
+        peak = what_if.peak
+        options = [
+            (Advice(lever.kind, lever.text, modules=lever.modules), what_if.peak_after([edit]))
+            for lever, edit in self._options
+        ]
+        halved = what_if.peak_after(factor=0.5)
+        if _can_halve(trace, job) and any(graph.savings for graph in trace.graphs):
+            options.append((Advice("halve_batch", _HALVE_BATCH), halved))
+        if _is_float32(trace):
+            guess = what_if.mixed_precision()
+            options.append((Advice("mixed_precision", _AUTOCAST), Range(guess, guess)))
+        worthwhile = []
+        for advice, peak_after in sorted(options, key=lambda option: option[1].low + option[1].high):
+            least = peak - peak_after.high
+            most = peak - peak_after.low
+            is_narrow = most - least <= _MAX_UNCERTAINTY * (most + least)
+            # Which operations autocast lowers, and what their kernels then need, differs by device and by release.
+            is_sure = self._is_complete and is_narrow and advice.kind != "mixed_precision"
+            if least >= MIN_SAVING * peak:
+                worthwhile.append(replace(advice, saves_bytes=(most + least) // 2 if is_sure else None))
+        worthwhile += _smaller_state(job, peak)
+        factor = None
+        if job.limit and self._is_complete and peak - halved.low >= MIN_SAVING * peak:
+            limit, in_use = job.limit
+            # On the host, the rest of the process takes its share.
+            outside_the_log = max(in_use - self._log.levels[-1], 0)
+            factor = what_if.largest_factor(int(_USABLE_SHARE * limit) - outside_the_log)
+        return _with_largest_batch(worthwhile, factor, trace, job)
+
+    def outcomes(self) -> tuple[tuple[Lever, ...], tuple[Outcome, ...]]:
+        """Returns the levers, and the peak after each set of them."""
+        if not self._is_complete:
+            return (), ()
+        kinds = [option.lever.kind for option in self._options]
+        options = [item for item in self._options if item.lever.kind != "no_foreach" or "fused_update" not in kinds]
+        batch = self._trace.calls.batch_size or 0
+        smaller_batches = [self._smaller_batch(batch, halvings) for halvings in range(1, _MOST_HALVINGS + 1)]
+        batches = [lever for lever in smaller_batches if (lever.batch_size or 0) >= self._smallest_batch]
+        outcomes = []
+        for length in range(len(options) + 1):
+            for chosen, smaller in itertools.product(itertools.combinations(options, length), [None, *batches]):
+                factor = (smaller.batch_size or 0) / batch if smaller else 1
+                peak = self._what_if.peak_after([edit for _, edit in chosen], factor).high + self._base
+                levers = filter(None, [*(lever for lever, _ in chosen), smaller])
+                outcomes.append(Outcome("train", tuple(lever.kind for lever in levers), peak))
+        return (*(lever for lever, _ in options), *batches), tuple(outcomes)
+
+    def _smaller_batch(self, batch: int, halvings: int) -> Lever:
+        smaller = batch >> halvings
+        switch = f" (per_device_train_batch_size={smaller})" if self._is_under_trainer else ""
+        text = f"train on batches of {smaller:,}, not {batch:,}{switch}, without accumulating more gradients"
+        return Lever(f"batch/{halvings}", text, _COSTS["halving"] * halvings, batch_size=smaller)
 
 
 def from_counters(profile: Profile, trace: Trace, job: Job) -> tuple[list[Advice], int | None]:
@@ -100,7 +158,7 @@ def from_counters(profile: Profile, trace: Trace, job: Job) -> tuple[list[Advice
     advice = []
     if profile.peak_phase in ("update", None) and (optimizers := list(filter(_uses_foreach, job.optimizers))):
         advice.append(_no_foreach(optimizers))
-    if profile.peak_phase != "update" and saved_bytes > 4 * _MIN_SAVING * (profile.peak_bytes or 0):
+    if profile.peak_phase != "update" and saved_bytes > 4 * MIN_SAVING * (profile.peak_bytes or 0):
         if checkpoint := checkpoint_by_size(profile.modules, dict(job.modules)):
             advice.append(checkpoint)
         if _can_halve(trace, job):
@@ -145,28 +203,69 @@ def waiting_for_data(seconds: Sequence[float | None]) -> list[Advice]:
     return [Advice("data", text)] if share > _MAX_DATA_SHARE and None not in seconds else []
 
 
-def _options(what_if: WhatIf, trace: Trace, job: Job) -> list[tuple[Advice, Range]]:
-    """Returns each change that applies to this step, with the peak that would follow it."""
-    options = []
-    if _can_halve(trace, job) and any(graph.savings for graph in trace.graphs):
-        options.append((Advice("halve_batch", _HALVE_BATCH), what_if.scaled_batch(0.5)))
+def _options(what_if: WhatIf, trace: Trace, job: Job) -> Iterator[_Option]:
+    """Yields each change that applies to this step and leaves its batch alone."""
+
+    def option(advice: Advice, edit: Edit) -> _Option:
+        return _Option(Lever(advice.kind, advice.text, _COSTS[advice.kind], advice.modules), edit)
+
     if checkpoint := _best_checkpoint(what_if, trace, job):
-        options.append(checkpoint)
+        yield option(*checkpoint)
+    if chunks := _loss_in_chunks(what_if, trace, job):
+        yield option(*chunks)
     if trace.old_gradients and trace.backwards == 1:
-        options.append((Advice("free_gradients", _FREE_GRADIENTS), what_if.gradients_freed()))
+        yield option(Advice("free_gradients", _FREE_GRADIENTS), what_if.gradients_freed())
+    if job.optimizers and all(map(_can_fuse, job.optimizers)):
+        how = 'optim="adamw_torch_fused"' if job.is_under_trainer else f"fused=True to {_classes(job.optimizers)}"
+        text = f"pass {how}, so that the update makes no temporary tensors"
+        yield option(Advice("fused_update", text), what_if.update_with(Range(0, 0)))
     if optimizers := list(filter(_uses_foreach, job.optimizers)):
         scratch = max(map(_scratch_without_foreach, optimizers), key=lambda scratch: scratch.high)
-        options.append((_no_foreach(optimizers), what_if.update_with(scratch)))
-    if _is_float32(trace):
-        guess = what_if.mixed_precision()
-        options.append((Advice("mixed_precision", _AUTOCAST), Range(guess, guess)))
-    return options
+        yield option(_no_foreach(optimizers), what_if.update_with(scratch))
+
+
+def _loss_in_chunks(what_if: WhatIf, trace: Trace, job: Job) -> tuple[Advice, Edit] | None:
+    head = trace.calls.listed[-1] if trace.calls.listed else None
+    name, layer = next(
+        ((name, module) for name, module in job.modules if head and id(module) == head.module), ("", None)
+    )
+    weight = layer._parameters.get("weight") if isinstance(layer, nn.Linear) else None
+    if not (head and head.end and name) or weight is None:
+        return None
+    edit = what_if.loss_in_chunks(head, _bytes_of(weight) * weight.requires_grad, LOSS_CHUNKS)
+    text = (
+        f"take the loss in {LOSS_CHUNKS} chunks: split the input of `{name}`, and run that layer and the loss of each "
+        "chunk under torch.utils.checkpoint, use_reentrant=False"
+    )
+    if job.is_under_trainer:
+        text += "; use_liger_kernel=True does the like for the models that it knows"
+    return (Advice("loss_in_chunks", text, modules=(name,)), edit) if edit else None
+
+
+def _can_fuse(optimizer: Optimizer) -> bool:
+    groups = optimizer.param_groups
+    is_plain = not any(group.get("fused") or group.get("differentiable") for group in groups)
+    tensors = (tensor for group in groups for tensor in group["params"])
+    are_usual = all(type(tensor) is nn.Parameter and tensor.is_floating_point() for tensor in tensors)
+    return type(optimizer) in (Adam, AdamW) and is_plain and are_usual
+
+
+def _smaller_state(job: Job, peak: int) -> list[Advice]:
+    """It has no number, since each other optimizer has temporary tensors of its own."""
+    adams = [optimizer for optimizer in job.optimizers if type(optimizer) in (Adam, AdamW)]
+    parts = (part for optimizer in adams for state in optimizer.state.values() for part in state.values())
+    state_bytes = sum(_bytes_of(part) for part in parts if isinstance(part, Tensor))
+    if state_bytes < _LEAST_SHARE_OF_STATE * peak:
+        return []
+    others = 'optim="adamw_bnb_8bit" or "adafactor"' if job.is_under_trainer else "an 8-bit Adam or Adafactor"
+    text = f"the state of {_classes(adams)} takes {size(state_bytes)}; {others} needs a quarter of that or less"
+    return [Advice("smaller_state", f"{text}, and trains a little differently")]
 
 
 def _replay_is_complete(replayed_peak: int, log: BlockLog, trace: Trace) -> bool:
     # Backwards that were not walked may have been larger than those that were.
-    measured_peak = max(filter(None, log.peaks()), default=0)
-    if replayed_peak < (1 - _MIN_SAVING / 10) * measured_peak:
+    measured_peak = max(filter(None, log.peaks()[DATA + 1 :]), default=0)
+    if replayed_peak < (1 - MIN_SAVING / 10) * measured_peak:
         return False
     # The replay knows neither the memory of a graph from an earlier step, nor that of one left for a later.
     return not any(graph.older_nodes for graph in trace.graphs) and not trace.unused_forwards()
@@ -188,7 +287,7 @@ def _with_largest_batch(
     return [*advice, Advice("largest_batch", text)], largest
 
 
-def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> tuple[Advice, Range] | None:
+def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> tuple[Advice, Edit] | None:
     """Chooses the modules to checkpoint: all those of one class at one depth.
 
     It prefers few large blocks, if they save nearly as much as many small ones.
@@ -203,18 +302,18 @@ def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> tuple[Advice, R
         # The second forward of a block that works in place would find its input changed.
         if instructions[kind] is None or any(call.works_in_place for call in calls):
             del saved_bytes[kind]
-    peaks = {
+    edits = {
         kind: what_if.checkpointed(calls_by_kind[kind])
         for kind, total in saved_bytes.most_common(_KINDS_OF_BLOCK_TRIED)
         if total
     }
-    if not peaks:
+    if not edits:
         return None
-    savings = {kind: what_if.peak - peak.high for kind, peak in peaks.items()}
+    savings = {kind: what_if.peak - what_if.peak_after([edit]).high for kind, edit in edits.items()}
     most = max(savings.values())
     nearly_best = [kind for kind, saving in savings.items() if saving >= most - 0.1 * abs(most)]
     chosen = min(nearly_best, key=lambda kind: kind.depth)
-    return _checkpoint_advice(modules, calls_by_kind[chosen], instructions[chosen]), peaks[chosen]
+    return _checkpoint_advice(modules, calls_by_kind[chosen], instructions[chosen]), edits[chosen]
 
 
 def _calls_by_kind(
@@ -261,10 +360,12 @@ def _block_names(blocks: Sequence[str]) -> str:
 
 
 def _can_halve(trace: Trace, job: Job) -> bool:
+    return trace.calls.batch_size is None or trace.calls.batch_size >= 2 * _smallest_batch(job)
+
+
+def _smallest_batch(job: Job) -> int:
     # A batch norm can refuse a batch of one.
-    has_batch_norm = any(isinstance(module, _BatchNorm) for _, module in job.modules)
-    smallest = 2 if has_batch_norm else 1
-    return trace.calls.batch_size is None or trace.calls.batch_size >= 2 * smallest
+    return 2 if any(isinstance(module, _BatchNorm) for _, module in job.modules) else 1
 
 
 def _is_float32(trace: Trace) -> bool:
@@ -277,8 +378,12 @@ def _is_float32(trace: Trace) -> bool:
 
 
 def _no_foreach(optimizers: Sequence[Optimizer]) -> Advice:
-    kinds = " and ".join(sorted({type(optimizer).__name__ for optimizer in optimizers}))
-    return Advice("no_foreach", f"pass foreach=False to {kinds}, so that it works on one parameter at a time")
+    text = f"pass foreach=False to {_classes(optimizers)}, so that it works on one parameter at a time"
+    return Advice("no_foreach", text)
+
+
+def _classes(optimizers: Sequence[Optimizer]) -> str:
+    return " and ".join(sorted({type(optimizer).__name__ for optimizer in optimizers}))
 
 
 def _uses_foreach(optimizer: Optimizer) -> bool:

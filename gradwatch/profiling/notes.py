@@ -1,5 +1,6 @@
 """What a profile cannot split or measure, in sentences for its reader."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from gradwatch.model.models import Models
@@ -41,8 +42,6 @@ def on_modules(trace: Trace, graph: Graph | None, models: Models, on_other_threa
         yield f"what {names(unused_names, 3)} saved is not shown, as no backward of this step goes through them"
     if graph and graph.older_nodes and not trace.calls.earlier:
         yield f"{count(graph.older_nodes, 'node')} from an earlier step cannot be split, and count as (outside)"
-    if trace.follows_validation:
-        yield "validation ran before this step's forward; it counts in the times, and not in the peaks"
     if models.sharded:
         yield "parameters are flattened and sharded, so this rank's share cannot be split beneath the wrappers"
     elif any(map(is_distributed, models.tensors())):
@@ -73,6 +72,17 @@ def on_peaks(trace: Trace, is_bound: bool, is_replayed: bool, graph_pool_bytes: 
         )
     if not is_replayed:
         yield f"the advice has no savings, as the allocations could not be recorded: {why_unrecorded(trace)}"
+
+
+def on_stages(has_evaluated: bool, is_cut: bool, shapes: Sequence[tuple[int, ...]]) -> Iterator[str]:
+    """Yields the notes on what the steps that were profiled do not show of the job. `shapes` are their batches'."""
+    if not has_evaluated:
+        yield "no evaluation or generation ran in these steps, and either may need more; `--steps 0` profiles them too"
+    if is_cut:
+        yield "only the start of a long evaluation was measured, so what it keeps of each batch may come to more"
+    if len(shapes) > 1:
+        largest = max(shapes, key=math.prod)
+        yield f"the batches vary in shape, and the largest of these steps was {largest}; a larger one will need more"
 
 
 def why_unrecorded(trace: Trace) -> str:

@@ -1,37 +1,72 @@
-"""Adds each phase's peak, and the advice that follows from it, to the profiles of the steps that were asked for."""
+"""Adds the peaks, and the advice that follows from them, to the profiles of the steps that were asked for."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from gradwatch.profiles import DATA, PHASES, Profile
-from gradwatch.profiling import advice, notes
+from gradwatch.module_tree import summed
+from gradwatch.plans import Lever, Outcome
+from gradwatch.profiles import DATA, PHASES, Advice, Profile
+from gradwatch.profiling import advice, notes, stage_advice, stages
+from gradwatch.profiling.blocks import BlockLog
 from gradwatch.profiling.counters import Counters
+from gradwatch.profiling.stages import StagePeak
 from gradwatch.profiling.trace import Trace
 from gradwatch.support.guard import Guard
 
 # A step whose recording was interrupted is tried again, up to this many times in a row.
 _TRIES = 3
+_MOST_SHAPES = 1024
+
+_Outcomes = Callable[[], tuple[tuple[Lever, ...], tuple[Outcome, ...]]]
 
 
 class Peaks:
     def __init__(self, guard: Guard) -> None:
-        self.steps_wanted = 0
-        # The profile with the highest peak among the steps of the last request.
+        # Of the last request: the training step with the highest peak, with the peak of every stage.
         self.highest: Profile | None = None
         self._guard = guard
         self._counters = Counters()
-        self._highest_bytes = 0
-        self._tries = 0
+        self.request(0, wants_plan=False)
 
-    def request(self, steps: int) -> None:
+    def request(self, steps: int, wants_plan: bool) -> None:
         self.steps_wanted = steps
-        self._highest_bytes = 0
+        self.is_evaluation_cut = False
+        self._wants_plan = wants_plan
         self._tries = 0
+        self._stages: dict[str, StagePeak] = {}
+        self._shapes: set[tuple[int, ...]] = set()
+        # The highest training step by itself, and the replays of it that a plan needs, which take a while.
+        self._training: Profile | None = None
+        self._training_bytes = 0
+        self._outcomes: _Outcomes | None = None
+        # The same of the step that has just been measured.
+        self._measured: tuple[StagePeak | None, _Outcomes | None] = None, None
 
     def cancel(self) -> None:
         self.steps_wanted = 0
 
+    def measure_stages(self, trace: Trace, step: int, job: advice.Job) -> None:
+        if blocks := trace.block_log():
+            self._keep_higher(_stages_of(trace, blocks, step, job))
+            self._renew_highest()
+
+    def note_broken_off(self, profile: Profile) -> None:
+        note = f"step {profile.step:,} did not end, so it may need more than it had taken by then"
+        known = self._training or profile
+        self._training = replace(known, notes=(*known.notes, note))
+        self._outcomes = None
+
+    def finish(self) -> None:
+        """Works out what a plan needs, now that the highest step is known."""
+        if self._wants_plan and self._training and self._outcomes:
+            levers, outcomes = self._outcomes()
+            self._training = replace(self._training, levers=levers, outcomes=outcomes)
+        self._outcomes = None
+        self._renew_highest()
+
     def measure(self, profile: Profile, trace: Trace, job: advice.Job) -> Profile:
         blocks = trace.block_log()
+        self._measured = None, None
         # The counters learn from every step, so they are read even where the blocks say more.
         peaks = self._counters.peaks(trace.readings())
         if blocks:
@@ -62,8 +97,18 @@ class Peaks:
             levels=tuple((phase, level + job.graph_pool_bytes) for phase, level in blocks.outline()) if blocks else (),
             notes=(*profile.notes, *notes.on_peaks(trace, has_bound, bool(blocks), job.graph_pool_bytes)),
         )
-        tips, batch = advice.from_replay(blocks, trace, job) if blocks else advice.from_counters(profile, trace, job)
-        return replace(profile, advice=tuple(tips), largest_batch=batch)
+        if len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(trace.calls.first_shape)
+        if not blocks:
+            tips, batch = advice.from_counters(profile, trace, job)
+            return replace(profile, advice=tuple(tips), largest_batch=batch, limit_bytes=job.limit and job.limit[0])
+        by_stage = {found.peak.stage: found for found in _stages_of(trace, blocks, profile.step, job)}
+        training = by_stage.pop("train", None)
+        self._keep_higher(by_stage.values())
+        replay = advice.Replay(blocks, trace, job)
+        self._measured = training, replay.outcomes
+        tips, batch = replay.advice(job)
+        return replace(profile, advice=tuple(tips), largest_batch=batch, limit_bytes=job.limit and job.limit[0])
 
     def carry_over(self, profile: Profile, trace: Trace) -> Profile:
         """Returns an ordinary step's profile with the measured peaks, while its modules' figures are the same."""
@@ -80,20 +125,64 @@ class Peaks:
             advice=tuple(tip for tip in measured.advice if tip.kind != "data"),
         )
 
-    def keep_if_highest(self, profile: Profile) -> None:
-        if (profile.peak_bytes or -1) >= self._highest_bytes:
-            self.highest = profile
-            # A first step is unlike the others, and stands only until one of those has been measured.
-            self._highest_bytes = (profile.peak_bytes or 0) if profile.step > 1 else 0
+    def keep(self, profile: Profile) -> Profile:
+        """Takes the profile that `measure` has just made, and returns it with the peaks of the other stages."""
+        training, outcomes = self._measured
+        self._measured = None, None
+        amount = training.peak.bytes if training else profile.peak_bytes or -1
+        if amount >= self._training_bytes or _is_like_a_first_step(self._training, profile):
+            self._training, self._outcomes = profile, outcomes
+            self._stages.update({"train": training} if training else {})
+            self._training_bytes = amount
+        if self.steps_wanted:
+            self._renew_highest()
+        else:
+            self.finish()
+        if self.highest and self.highest.step == profile.step:
+            return self.highest
+        return self._with_stages(profile, {**self._stages, "train": training} if training else {})
 
-    def renew(self, old: Profile, new: Profile) -> None:
-        if self.highest is old:
-            self.highest = new
+    def renew(self, timed: Profile, more_advice: Sequence[Advice]) -> None:
+        """Takes the device's times of a step, which come later than its peaks."""
+        if (known := self._training) and known.step == timed.step:
+            self._training = replace(known, phases=timed.phases, advice=(*known.advice, *more_advice))
+            self._renew_highest()
+
+    def _keep_higher(self, found: Iterable[StagePeak]) -> None:
+        for stage in found:
+            known = self._stages.get(stage.peak.stage)
+            if known is None or stage.peak.bytes > known.peak.bytes:
+                self._stages[stage.peak.stage] = stage
+
+    def _renew_highest(self) -> None:
+        if self._training:
+            self.highest = self._with_stages(self._training, self._stages)
+
+    def _with_stages(self, profile: Profile, by_stage: dict[str, StagePeak]) -> Profile:
+        if "train" not in by_stage:
+            return profile
+        # A script that asks for one step knows what it has left out.
+        unseen = notes.on_stages(
+            "evaluate" in by_stage or not self._wants_plan, self.is_evaluation_cut, sorted(self._shapes)
+        )
+        return stage_advice.applied(replace(profile, notes=(*profile.notes, *unseen)), list(by_stage.values()))
 
     def _count_step(self, was_interrupted: bool) -> None:
         self._tries = self._tries + 1 if was_interrupted else 0
         if self.steps_wanted and (not was_interrupted or self._tries >= _TRIES):
             self.steps_wanted -= 1
+
+
+def _is_like_a_first_step(first: Profile | None, later: Profile) -> bool:
+    """A first step is unlike the others, so a later one replaces it unless its batch was larger."""
+    if first is None or first.step > 1 or not later.peak_bytes:
+        return False
+    return (summed("", first.modules).saved_bytes or 0) <= (summed("", later.modules).saved_bytes or 0)
+
+
+def _stages_of(trace: Trace, blocks: BlockLog, step: int, job: advice.Job) -> Iterable[StagePeak]:
+    names = {id(module): f"`{name}`" if name else "the model's own forward" for name, module in job.modules}
+    return stages.of_trace(trace, blocks, step, names, job.graph_pool_bytes)
 
 
 def _recorded_peak(recorded: int | None, counted: tuple[int, bool] | None) -> tuple[int, bool] | None:

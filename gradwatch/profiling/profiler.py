@@ -11,6 +11,7 @@ from operator import add
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from gradwatch.events.details import Backward, Failure
 from gradwatch.events.listener import Listener
@@ -20,6 +21,7 @@ from gradwatch.events.subscriptions import Subscriptions
 from gradwatch.graphs.walks import WALKS_PER_STEP, Walks
 from gradwatch.memory.readings import Memory
 from gradwatch.model.models import Models
+from gradwatch.model.optimizers import TrackedOptimizer
 from gradwatch.module_tree import ModuleProfile
 from gradwatch.patches import cuda_graphs
 from gradwatch.patches.state import thread
@@ -31,7 +33,7 @@ from gradwatch.profiling.peaks import Peaks
 from gradwatch.profiling.recording import Recording
 from gradwatch.profiling.schedule import ProfileSchedule
 from gradwatch.profiling.trace import Stretch, Trace
-from gradwatch.read import device_events, gc_pause, graph, node_ages, saved_tensors
+from gradwatch.read import device_events, frames, gc_pause, graph, node_ages, saved_tensors
 from gradwatch.read.gradients import gradient_of
 from gradwatch.read.graph import Walk
 from gradwatch.read.tensors import Node, storage_keys
@@ -41,8 +43,9 @@ from gradwatch.support.pacing import work_time
 
 _NODES_PER_MODULE = 8
 _MOST_NODES_ON_REQUEST = 1_000_000
-# One forward in eval mode alone may be a teacher's or a target's.
-_VALIDATION_BATCHES = 2
+# An evaluation is recorded for so many forwards: in a job that ends with its profile, and in one that goes on.
+_MOST_EVALUATIONS = 1000
+_MOST_EVALUATIONS_IN_LIVE_JOB = 16
 _COMPILED = "CompiledFunctionBackward"
 
 
@@ -93,7 +96,9 @@ class Profiler(Listener):
         # Those of an earlier profile. Where each step has one, the device may never be through the latest.
         self._overdue: Sequence[Stretch] = ()
         self._usual_seconds = 0.0
-        self._ends_job = False
+        self.ends_job = False
+        # The ids of the modules that have trained. A teacher or a target has not.
+        self._trained: set[int] = set()
         self._recording: Trace | None = None
         # For a post-mortem: the trace that the end of the watch broke off, and the calls of the last whole one.
         self._broken_off: Trace | None = None
@@ -103,8 +108,8 @@ class Profiler(Listener):
 
     def request(self, step: Step, steps: int, ends_job: bool) -> None:
         """Asks for the peaks of the next steps. `ends_job` means that no training follows them."""
-        self._ends_job = ends_job
-        self.peaks.request(steps)
+        self.ends_job = ends_job
+        self.peaks.request(steps, wants_plan=ends_job)
         self._require_sample()
         self._early_start.join(step)
 
@@ -127,6 +132,8 @@ class Profiler(Listener):
 
     def close(self, step: Step, then: Callable[[], None]) -> None:
         """Only its own thread can stop a recording, so `then` may wait for that thread's next event."""
+        if (trace := self._thread.trace) and trace.wants_peaks and self.ends_job:
+            self._guard.run("profile", self._finish_early, step, trace)
         self.peaks.cancel()
         self._broken_off = self._drop(step)
         recorder = self._recording and self._recording.recorder
@@ -157,18 +164,54 @@ class Profiler(Listener):
             self.begin(step, step.number)
 
     def before_forward(self, step: Step, module: nn.Module) -> None:
-        """Validation that comes first is no part of the step whose peaks were asked for."""
+        """An evaluation that comes before the step's own forward is a stage apart, with a trace of its own."""
         trace = self._thread.trace
-        if trace is None or not trace.wants_peaks or trace.graphs or not trace.calls.is_empty:
+        if module.training:
+            self._trained.add(id(module))
+        if trace is None or not trace.wants_peaks or trace.stage == "train":
             return
-        if not module.training and not torch.is_grad_enabled():
-            trace.validations += 1
-            if trace.validations == _VALIDATION_BATCHES and trace.recorder:
-                trace.recorder.stop("validation came first")
-        elif trace.validations >= _VALIDATION_BATCHES:
+        is_student = id(module) in self._trained or not (self._trained or torch.is_grad_enabled())
+        if not module.training and (is_student or trace.evaluation_marks):
+            self._evaluation_begins(step, trace)
+            return
+        if trace.evaluation_marks:
+            self._measure_stages(step, trace)
             self.begin(step, step.number)
-            assert self._thread.trace
-            self._thread.trace.follows_validation = True
+            trace = self._thread.trace
+            assert trace
+        trace.stage, trace.position = "train", step.locator.find()
+
+    def state_saved(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
+        if (trace := self._thread.trace) and trace.stage != "train":
+            trace.stage, trace.position = "other", step.locator.find()
+
+    def _evaluation_begins(self, step: Step, trace: Trace) -> None:
+        if not trace.evaluation_marks:
+            trace.is_under_trainer = _is_under_trainer()
+        trace.stage, trace.position = "evaluate", step.locator.find()
+        trace.evaluates_with_graph |= torch.is_grad_enabled()
+        if len(trace.evaluation_marks) < (_MOST_EVALUATIONS if self.ends_job else _MOST_EVALUATIONS_IN_LIVE_JOB):
+            trace.evaluation_marks.append(trace.mark())
+        elif trace.recorder and trace.recorder.is_running:
+            self.peaks.is_evaluation_cut = True
+            self._measure_stages(step, trace)
+
+    def _measure_stages(self, step: Step, trace: Trace) -> None:
+        """Keeps the peaks of a trace that ends with no update."""
+        if trace.recorder and trace.recorder.is_running and trace.recorder.thread is threading.current_thread():
+            trace.end_here()
+            with gc_pause.paused():
+                self.peaks.measure_stages(trace, step.number, self._job(step, trace))
+
+    def _job(self, step: Step, trace: Trace) -> advice.Job:
+        models = self._models
+        graph_pools = self._memory.graph_pool_bytes(str(trace.device))
+        # A replay allocates nothing, so what it needs for each sample of the batch is unknown.
+        has_replayed = cuda_graphs.last_replay > step.times[0]
+        limit = None if graph_pools or has_replayed else self._memory.limit(str(trace.device))
+        parameters = list(models.parameters().values())
+        optimizers = self._memory.optimizers()
+        return advice.Job(models.own_modules(), parameters, optimizers, limit, graph_pools, _is_under_trainer())
 
     def after_backward(self, step: Step, backward: Backward) -> None:
         seen, trace = self._thread.graph, self._thread.trace
@@ -250,14 +293,14 @@ class Profiler(Listener):
         phases = [replace(phase, device_seconds=own) for phase, own in zip(profile.phases, by_phase, strict=True)]
         waiting = [] if self._latest_shares_time else advice.waiting_for_data(by_phase)
         self.latest = replace(profile, phases=tuple(phases), advice=(*profile.advice, *waiting))
-        self.peaks.renew(profile, self.latest)
+        self.peaks.renew(self.latest, waiting)
 
     def _record(self, trace: Trace) -> None:
         """Starts to record the step's allocations, or notes why they cannot be."""
         allocator = self._memory.allocator
         start: Callable[[], Recording] = allocations.AllocationRecorder
         # torch's profiler attaches to a GPU's driver, whatever it is asked to record, and never detaches.
-        if allocator is None or self._ends_job:
+        if allocator is None or self.ends_job:
             trace.refusal = allocations.why_not()
         elif trace.device.type == "cuda":
             trace.refusal = allocator_history.why_not()
@@ -340,20 +383,13 @@ class Profiler(Listener):
         shares_time = self._thread.shares_time
         profile = self._without_peaks(step, trace, seconds)
         if trace.wants_peaks:
-            models = self._models
-            parameters = list(models.parameters().values())
-            graph_pools = self._memory.graph_pool_bytes(str(trace.device))
-            # A replay allocates nothing, so what it needs for each sample of the batch is unknown.
-            has_replayed = cuda_graphs.last_replay > step.times[0]
-            limit = None if graph_pools or has_replayed else self._memory.limit(str(trace.device))
-            job = advice.Job(models.own_modules(), parameters, self._memory.optimizers(), limit, graph_pools)
-            profile = self.peaks.measure(profile, trace, job)
+            profile = self.peaks.measure(profile, trace, self._job(step, trace))
         else:
             profile = self.peaks.carry_over(profile, trace)
         if trace.device.type == "cpu" and not shares_time:
             profile = replace(profile, advice=(*profile.advice, *advice.waiting_for_data(totals)))
         if trace.wants_peaks:
-            self.peaks.keep_if_highest(profile)
+            profile = self.peaks.keep(profile)
         trace.calls.listed.clear()
         self.latest = profile
         self.data_bytes = self._data_sets(trace)
@@ -364,6 +400,13 @@ class Profiler(Listener):
         self._untimed = trace.stretches if is_timed else ()
         self._latest_shares_time = shares_time
         self.read_device_times(wait=False)
+
+    def _finish_early(self, step: Step, trace: Trace) -> None:
+        """The job has ended before the step has: after a last evaluation, or for want of memory."""
+        if trace.stage == "train":
+            self.peaks.note_broken_off(self._without_peaks(step, trace, [None] * len(PHASES)))
+        self._measure_stages(step, trace)
+        self.peaks.finish()
 
     def _without_peaks(self, step: Step, trace: Trace, seconds: Sequence[float | None]) -> Profile:
         models = self._models
@@ -427,6 +470,10 @@ def _seconds_on_device(stretches: Sequence[Stretch]) -> tuple[float | None, ...]
             return ()
         sums[stretch.phase] = sums.get(stretch.phase, 0.0) + seconds
     return tuple(map(sums.get, range(len(PHASES))))
+
+
+def _is_under_trainer() -> bool:
+    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in frames.stack())
 
 
 def _accelerators_first(device: torch.device) -> tuple[bool, str]:

@@ -15,13 +15,13 @@ from gradwatch.events.step import OWN_WORK, Step
 from gradwatch.memory import breakdown
 from gradwatch.memory.accelerators import Accelerator
 from gradwatch.patches import module_calls
-from gradwatch.profiles import BACKWARD, DATA, FORWARD
+from gradwatch.profiles import BACKWARD, DATA, FORWARD, Stage
 from gradwatch.profiling import counters, leftovers
 from gradwatch.profiling.blocks import BlockLog
 from gradwatch.profiling.calls import Calls
 from gradwatch.profiling.modules import Charges, Graph
 from gradwatch.profiling.recording import Recording
-from gradwatch.read import device_events
+from gradwatch.read import device_events, frames
 from gradwatch.read.tensors import dense_parts, node_of, read_base, storage_of
 from gradwatch.read.values import is_capturing
 from gradwatch.support.guard import Guard
@@ -30,6 +30,8 @@ _MAX_STRETCHES = 4096
 # The graphs of this many backwards are profiled. A step's later backwards are taken to be like those.
 _MAX_GRAPHS = 4
 _MAX_GRAPHS_ON_REQUEST = 64
+# The modules' calls are listed in so many forwards of an evaluation.
+_EVALUATIONS_FOLLOWED = 4
 # A recording waits this long for the next event, plus the time that `_PATIENCE_STEPS` steps usually take.
 _PATIENCE_SECONDS_BEFORE_STEP = 1.0
 _PATIENCE_SECONDS_IN_STEP = 120.0
@@ -52,6 +54,9 @@ class Stretch:
     phase: int
     start: Edge
     end: Edge
+    stage: Stage
+    # The line of the user's that it began in, or that an earlier one did.
+    position: frames.Position | None
 
 
 class Trace:
@@ -76,9 +81,14 @@ class Trace:
         # Why the allocations cannot be recorded, if peaks were asked for in vain.
         self.refusal: str | None = None
         self.usual_seconds = 0.0
-        # Forwards in eval mode and with no graph that came before any other, and whether the trace began after such.
-        self.validations = 0
-        self.follows_validation = False
+        # The stage and the line of the stretches to come. Until its first forward, a trace is between two steps.
+        self.stage: Stage = "other"
+        self.position: frames.Position | None = None
+        # The recorder's mark at each forward in eval mode that came before any other, and the first few's calls.
+        self.evaluation_marks: list[int] = []
+        self.evaluation_calls = Calls(is_watched)
+        self.evaluates_with_graph = False
+        self.is_under_trainer = False
         self.recorder: Recording | None = None
         # The addresses of the model's tensors, and of the gradients among them, as the step began.
         self.model_addresses: set[int] = set()
@@ -89,6 +99,11 @@ class Trace:
         self._times_at_pause = step.times, 0
         guarded: Callable[..., None] = partial(guard.run, "calls")
         self._observers = partial(guarded, self.calls.left), partial(guarded, self.calls.entered)
+        self._evaluation_observers = (
+            partial(guarded, self.evaluation_calls.left),
+            partial(guarded, self.evaluation_calls.entered),
+        )
+        self._began: tuple[Stage, frames.Position | None] = self.stage, None
         self._start: Edge | None = None
         self._end: Edge | None = None
         self._in_backward = False
@@ -112,7 +127,7 @@ class Trace:
     def record(self, recorder: Recording, groups: breakdown.Groups) -> None:
         """Takes a recording that has just started. `groups` are the model's tensors."""
         self.recorder = recorder
-        self.calls.mark = recorder.mark
+        self.calls.mark = self.evaluation_calls.mark = recorder.mark
         own = [tensor for tensors in groups.values() for tensor in tensors]
         variables = leftovers.in_variables() if self.device.type == "cpu" else []
         # A variable counts if it holds an earlier step's result, or is freed in this one. A data set is neither.
@@ -139,6 +154,12 @@ class Trace:
     def addresses(self, tensors: Iterable[Tensor]) -> set[int]:
         return set(self._storages(tensors))
 
+    def end_here(self) -> None:
+        """Ends a trace that no step has ended, so that its blocks can be read."""
+        self.pause()
+        self.settle()
+        self.stop()
+
     def pause(self) -> None:
         """Ends the stretch under way, as an event begins."""
         if self._start and not self._end:
@@ -149,8 +170,16 @@ class Trace:
         """Starts a stretch as an event ends. That event has shown what the last stretch was spent on."""
         self.settle()
         self._in_backward = self._step.phase == BACKWARD
+        if self._in_backward:
+            self.stage, self.position = "train", self._step.backward_position
+        self._began = self.stage, self.position
         self._start = self._edge()
-        if self._step.phase == FORWARD and torch.is_grad_enabled() and self.backwards < self.most_graphs:
+        is_in_forward = self._step.phase == FORWARD
+        if is_in_forward and self.stage == "evaluate":
+            module_calls.release(self)
+            if len(self.evaluation_marks) <= _EVALUATIONS_FOLLOWED:
+                module_calls.observe(self, *self._evaluation_observers)
+        elif is_in_forward and torch.is_grad_enabled() and self.backwards < self.most_graphs:
             module_calls.observe(self, *self._observers)
         else:
             module_calls.release(self)
@@ -164,13 +193,14 @@ class Trace:
         """Stores the stretch that has ended, with its phase."""
         if self._start and self._end:
             phase = BACKWARD if self._in_backward else self._phase_before_event()
-            self.stretches.append(Stretch(phase, self._start, self._end))
+            self.stretches.append(Stretch(phase, self._start, self._end, *self._began))
         self._start = None
         self._end = None
 
     def stop(self) -> None:
         module_calls.release(self)
         self.calls.break_off()
+        self.evaluation_calls.break_off()
         if self.recorder:
             self.recorder.stop()
 

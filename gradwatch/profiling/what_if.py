@@ -27,6 +27,8 @@ _ROUNDING_BYTES = 512
 _MAX_BLOCKS_PER_WEIGHT = 2
 # A gradient that is added to an old one is freed within this many events of the start of AccumulateGrad.
 _ACCUMULATION_EVENTS = 4
+# A softmax's backward has its result, and the gradients on both of its sides.
+_LOGITS_IN_BACKWARD = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Range:
 
     low: int
     high: int
+
+
+class Edit(NamedTuple):
+    """What one change does to the blocks, in a hopeful and in a wary reading."""
+
+    hopeful: Sequence[Change] = ()
+    wary: Sequence[Change] = ()
+    grows_with_batch: bool = False
+    # Further changes, which are the same in both readings and for any batch.
+    fixed: Sequence[Change] = ()
 
 
 class _SavedBlock(NamedTuple):
@@ -63,8 +75,10 @@ class WhatIf:
         walked_until = log.end
         if trace.backwards > len(self._graphs) > 0:
             walked_until = log.positions[self._graphs[-1].end]
+        # What comes before the step's first forward is another stage.
+        began = next((log.positions[part.start.mark] for part in trace.stretches if part.stage == "train"), 0)
         self._is_replayed = [
-            phase == UPDATE or (phase is not None and position <= walked_until)
+            phase == UPDATE or (phase is not None and began <= position <= walked_until)
             for position, phase in enumerate(log.phases)
         ]
         self.peak = self._peak([])
@@ -80,14 +94,46 @@ class WhatIf:
         square_sizes = {_rounded(block.size) for _, saved, block in self._saved if is_batch_by_batch(saved, trace)}
         self._squares = [block for block in (*self._of_batch, *self._doubtful) if _rounded(block.size) in square_sizes]
 
-    def scaled_batch(self, factor: float) -> Range:
-        """Returns the peak with a batch that is `factor` times as large."""
+    def peak_after(self, edits: Sequence[Edit] = (), factor: float = 1) -> Range:
+        """Returns the peak after these edits together, with a batch that is `factor` times as large."""
+        hopeful, wary = self._scaled_batch(factor) if factor != 1 else ([], [])
+        for edit in edits:
+            scale = factor if edit.grows_with_batch else 1
+            for changes, own in ((hopeful, edit.hopeful), (wary, edit.wary)):
+                changes += [*((start, stop, round(size * scale)) for start, stop, size in own), *edit.fixed]
+        peaks = self._peak(hopeful), self._peak(wary)
+        return Range(min(peaks), max(peaks))
+
+    def _scaled_batch(self, factor: float) -> tuple[list[Change], list[Change]]:
         sure = [block.grown(round(block.size * (factor - 1))) for block in self._of_batch]
         doubtful = [block.grown(round(block.size * (factor - 1))) for block in self._doubtful]
         # A kernel's scratch space is in part the weights, laid out anew, so half of its change is taken back.
         scratch = [block.grown(round(block.size * (1 - factor) / 2)) for block in self._scratch]
         squared = [block.grown(round(block.size * (factor**2 - factor))) for block in self._squares]
-        return self._between(sure + scratch, sure + doubtful + squared)
+        return sure + doubtful + squared, sure + scratch
+
+    def loss_in_chunks(self, head: Call, weight_gradient_bytes: int, chunks: int) -> Edit | None:
+        """Returns the edit that checkpoints the last layer and the loss, chunk by chunk.
+
+        It is None unless the loss saves a tensor as large as that layer's output, as a softmax does.
+        """
+        log = self._log
+        assert head.end
+        outputs = filter(None, (log.block_at(address, head.end.mark) for address in head.end.addresses))
+        logits = max((block.size for block in outputs), default=0)
+        # A language model's loss drops one position, and is taken in full precision.
+        of_loss = (block.size for _, saved, block in self._saved if saved.first >= head.end.date)
+        sizes = {size for size in of_loss if logits / 2 < size <= 2 * logits}
+        runs = [log.nodes[date] for date in range(head.start.date, head.end.date) if date in log.nodes]
+        if not (sizes and runs and len(self._graphs) == 1):
+            return None
+        entered = log.positions[head.start.mark]
+        done = max(end for _, end in runs)
+        alike = (block for block in self._of_batch if block.size in {logits, *sizes})
+        gone = [block.gone(0, log.end) for block in alike if not block.born or entered < block.born <= done]
+        # Each chunk's backward has its own logits, and a gradient of the weight beside the sum of those so far.
+        chunk = done, done + 1, _LOGITS_IN_BACKWARD * max(sizes) // chunks
+        return Edit([*gone, chunk], [*gone, chunk], True, [(done, done + 1, weight_gradient_bytes)])
 
     def largest_factor(self, limit: int) -> float | None:
         """Returns the factor by which the batch could grow before some moment of the step passes the limit."""
@@ -117,8 +163,8 @@ class WhatIf:
             changes += [(start, end, cast_bytes // 2), (start, (start + end) // 2, cast_bytes // 2)]
         return self._peak(changes)
 
-    def gradients_freed(self) -> Range:
-        """Returns the peak if the old gradients were freed before the forward, instead of after it or never."""
+    def gradients_freed(self) -> Edit:
+        """Returns the edit by which the old gradients are freed before the forward, instead of after it or never."""
         log = self._log
         # A new gradient that is added to a zeroed one is freed at once. It would stay, in that one's place.
         in_accumulation = {start + offset for start in log.accumulations for offset in range(_ACCUMULATION_EVENTS)}
@@ -133,24 +179,21 @@ class WhatIf:
                 changes.append(old_gradient.gone(forward_start, old_gradient.died))
             elif positions := added_at.get(_rounded(old_gradient.size)):
                 changes.append(old_gradient.gone(forward_start, positions.popleft()))
-        peak = self._peak(changes)
-        return Range(peak, peak)
+        return Edit(fixed=changes)
 
-    def update_with(self, scratch: Range) -> Range:
-        """Returns the peak if the update needed `scratch` bytes in place of its present temporary tensors."""
+    def update_with(self, scratch: Range) -> Edit:
+        """Returns the edit by which the update needs `scratch` bytes in place of its present temporary tensors."""
         log = self._log
         temporary = [block for block in log.blocks if log.phases[block.born] == UPDATE and block.died < log.end]
         if not temporary:
-            return Range(self.peak, self.peak)
+            return Edit()
         highest = max(range(log.end), key=lambda at: log.levels[at] if log.phases[at] == UPDATE else 0)
         # What is freed before the update's highest point, as in clipping, is not the optimizer's.
         gone = [block.gone(0, log.end) for block in temporary if block.died > highest]
-        return self._between(
-            [*gone, (highest, highest + 1, scratch.low)], [*gone, (highest, highest + 1, scratch.high)]
-        )
+        return Edit([(highest, highest + 1, scratch.low)], [(highest, highest + 1, scratch.high)], fixed=gone)
 
-    def checkpointed(self, calls: Sequence[Call]) -> Range:
-        """Returns the peak if these calls were checkpointed. They must be in order, and not contain each other."""
+    def checkpointed(self, calls: Sequence[Call]) -> Edit:
+        """Returns the edit that checkpoints these calls. They must be in order, and not contain each other."""
         starts = [call.start.date for call in calls]
         saved_by_call: dict[int, list[_SavedBlock]] = {}
         for item in self._saved:
@@ -167,7 +210,7 @@ class WhatIf:
                 if_freed_early.append(early)
                 if_freed_late.append(late)
         kept_inputs = [(block.died, until, block.size) for block, until in inputs_kept_until.items()]
-        return self._between(if_freed_early + kept_inputs, if_freed_late + kept_inputs)
+        return Edit(if_freed_early + kept_inputs, if_freed_late + kept_inputs, grows_with_batch=True)
 
     def _checkpoint(
         self, call: Call, items: list[_SavedBlock], clock: list[tuple[int, int]], inputs_kept_until: dict[Block, int]
@@ -230,6 +273,9 @@ class WhatIf:
             weights_by_size.update({_rounded(size), _rounded(2 * elements), _rounded(4 * elements)})
         activation_sizes = {_rounded(block.size) for block in self._activations()}
         model_blocks = self._model_blocks()
+        ends = (call.end for call in self._trace.calls.listed if call.end)
+        outputs = (self._log.block_at(address, end.mark) for end in ends for address in end.addresses)
+        step_sizes = activation_sizes | {_rounded(block.size) for block in outputs if block}
         of_batch = []
         doubtful = []
         # By size, a heap of the positions at which the live doubtful blocks die.
@@ -238,6 +284,9 @@ class WhatIf:
             if block in model_blocks or (block.born and self._log.phases[block.born] not in (DATA, FORWARD, BACKWARD)):
                 continue
             size = _rounded(block.size)
+            # What is made once and stays, as DDP's buckets are, does not grow with the batch.
+            if block.born and block.died == self._log.end and size not in step_sizes:
+                continue
             if size not in weights_by_size:
                 of_batch.append(block)
             elif size in activation_sizes:
@@ -254,10 +303,6 @@ class WhatIf:
 
     def _peak(self, changes: Iterable[Change]) -> int:
         return max(compress(self._log.changed(changes), self._is_replayed), default=0)
-
-    def _between(self, one_way: list[Change], other_way: list[Change]) -> Range:
-        peaks = [self._peak(one_way), self._peak(other_way)]
-        return Range(min(peaks), max(peaks))
 
 
 def is_batch_by_batch(saved: Saved, trace: Trace) -> bool:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from gradwatch.module_tree import FIGURES, ModuleProfile, summed
-from gradwatch.profiles import Profile, label
+from gradwatch.profiles import STAGE_WORDS, Profile, label
 from gradwatch.records import StepRecord
 from gradwatch.report.recording import Recording
 from gradwatch.support.wording import duration, size, table
@@ -20,13 +20,22 @@ _ALWAYS_SAMPLED = 8
 # Each figure has its title, and the function that writes its values.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "peak_bytes": ("peak", size),
+    "train_peak_bytes": ("  in training", size),
+    "evaluate_peak_bytes": ("  in evaluation", size),
+    "other_peak_bytes": ("  in other work", size),
     "saved_bytes": ("saved for backward", size),
     "parameters": ("parameters", "{:,}".format),
     "nodes": ("graph nodes", "{:,}".format),
     "step_seconds": ("step time", duration),
 }
 # The figures that `--max-growth` applies to.
-GATED = ("peak_bytes", "saved_bytes")
+GATED = {
+    "peak_bytes": "the peak",
+    "train_peak_bytes": "the peak in training",
+    "evaluate_peak_bytes": "the peak in evaluation",
+    "other_peak_bytes": "the peak in other work",
+    "saved_bytes": "the saved bytes",
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,8 @@ class Comparison:
         yield [self.model, "old", "new", "change", ""]
         for name, (title, write) in _FIGURES.items():
             pair = self.figures[name]
+            if name.endswith("_peak_bytes") and pair.old is None and pair.new is None:
+                continue
             values = ["?" if value is None else write(value) for value in (pair.old, pair.new)]
             change = write(0) if pair.change == 0 else _signed(pair.change, write)
             share = f"{pair.change / pair.old:+.1%}" if pair.change and pair.old else ""
@@ -104,6 +115,7 @@ def _compare(model: str, old: list[Recording], new: list[Recording]) -> Comparis
     notes: list[str] = []
     figures = {
         "peak_bytes": _peaks(old, new, notes),
+        **{f"{stage}_peak_bytes": Pair(_stage_peak(old, stage), _stage_peak(new, stage)) for stage in STAGE_WORDS},
         "saved_bytes": _highest_sampled("saved_bytes", old, new),
         "parameters": Pair(_parameters(old), _parameters(new)),
         "nodes": _highest_sampled("graph_nodes", old, new),
@@ -164,6 +176,11 @@ def _peaks(old: list[Recording], new: list[Recording], notes: list[str]) -> Pair
     lacking = _run_that_lacks(measured.old, measured.new)
     notes.append(f"{lacking} has no peak; `gradwatch profile --log-dir DIR` measures one")
     return measured
+
+
+def _stage_peak(recordings: list[Recording], stage: str) -> int | None:
+    peaks = (peak for profile in _peak_profiles(recordings) for peak in profile.stages)
+    return _highest(peak.bytes for peak in peaks if peak.stage == stage)
 
 
 def _peak_profiles(recordings: list[Recording]) -> list[Profile]:

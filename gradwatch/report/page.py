@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from gradwatch.profiles import PHASES, module_rows
+from gradwatch.module_tree import fold
+from gradwatch.profiles import PHASES, STAGE_WORDS, Profile, explanations, module_rows, peak_line, stage_lines
 from gradwatch.records import StepRecord
 from gradwatch.report import summary
 from gradwatch.report.merge import merge_findings, rounds_of
@@ -56,8 +57,20 @@ def view(recordings: Sequence[Recording], job: str | None = None, others: Sequen
             watch["columns"] = _columns(recording)
             watch["marks"] = _marks(recording)
             if profile := recording.status.best_profile:
-                watch["profile"]["rows"] = list(module_rows(profile.modules))
+                watch["profile"] |= _drawn_profile(profile)
+            if recording.status.peaks:
+                watch["peak"]["words"] = f"in {STAGE_WORDS[watch['peak']['stage']]}, {recording.status.peaks[0].moment}"
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _drawn_profile(profile: Profile) -> dict[str, Any]:
+    return {
+        "modules": [vars(branch.own) for _, branch in fold(profile.modules).descend()],
+        "rows": list(module_rows(profile.modules)),
+        "peak_line": peak_line(profile) if profile.peak_bytes is not None else None,
+        "stage_lines": stage_lines(profile),
+        "explanations": explanations(profile),
+    }
 
 
 def render(recordings: Sequence[Recording], job: str | None = None, others: Sequence[str] = ()) -> str:

@@ -25,6 +25,7 @@ Word = Literal[
     "partial",
     "running",
     "watch ended",
+    "profiled",
     "finished clean",
 ]
 
@@ -129,6 +130,8 @@ def _standing_by_verdict(statuses: Sequence[Status]) -> Standing:
         return Standing("running", f"{progress}, with no warning")
     if any(status.job_goes_on for status in statuses):
         return Standing("watch ended", f"{steps}, with no warning. The job went on, and has not said how it ended")
+    if any(status.is_profiled for status in statuses):
+        return Standing("profiled", f"{steps} of the script, with no warning")
     return Standing("finished clean", f"{steps}, with no warning")
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gradwatch.profiles import PHASES
+from gradwatch.profiles import PHASES, Profile
 from gradwatch.records import SEVERITIES, Check, Finding, Shape, Status, verdict_of
 from gradwatch.report.checks import checks_of, in_a_line
 from gradwatch.report.logformat import encode
@@ -77,8 +77,20 @@ def _watch_data(recording: Recording) -> dict[str, Any]:
         "forecasts": encode(status.forecasts),
         "last_step": encode(status.current),
         "phase_seconds_total": dict(zip(PHASES, status.phase_seconds, strict=False)),
-        "profile": dataclasses.asdict(profile) if (profile := status.best_profile) else None,
+        "peak": dataclasses.asdict(status.peaks[0]) if status.peaks else None,
+        "profile": profile_data(profile) if (profile := status.best_profile) else None,
     }
+
+
+def profile_data(profile: Profile) -> dict[str, Any]:
+    """Returns the profile without the figures that only a plan is made from."""
+    return {name: value for name, value in dataclasses.asdict(profile).items() if name not in ("levers", "outcomes")}
+
+
+def _peak_line(statuses: Sequence[Status], with_ranks: bool) -> list[str]:
+    highest = max((status for status in statuses if status.peaks), key=lambda one: one.peaks[0].bytes, default=None)
+    rank = f", on rank {highest.identity.rank}" if highest and with_ranks else ""
+    return [f"  memory at most: {highest.peaks[0]}{rank}"] if highest and highest.steps else []
 
 
 def as_text(recordings: Sequence[Recording]) -> str:
@@ -87,6 +99,7 @@ def as_text(recordings: Sequence[Recording]) -> str:
     standing = standing_of(recordings, time.time())
     lines = _opening_lines(recordings, standing)
     lines += [f"  {_watch_line(status, with_ranks)}" for status in statuses]
+    lines += _peak_line(statuses, with_ranks)
     lines += [f"  {name}: {outlier}" for name, outlier in outliers(statuses).items()]
     lines += [f"  note: {note}" for note in caveats(statuses) if note not in standing.detail]
     lines += _finding_lines(merge_findings(statuses), with_ranks)
@@ -224,6 +237,7 @@ def in_brief(statuses: Sequence[Status], verdict: str, with_checks: bool = True)
     lines = [f"{speaker}: {steps}, {outcome(statuses, verdict)}"]
     lines += [f"  {_brief(item, with_ranks)}" for item in merge_findings(statuses) if item.finding.severity != "info"]
     if with_checks:
+        lines += _peak_line(statuses, with_ranks)
         lines += [f"  {line}" for line in checks_line(statuses)]
     lines += [f"  note: {note}" for note in _blind_spots(statuses)]
     return "\n".join(map(printable, lines))
@@ -323,13 +337,13 @@ def _brief(item: MergedFinding, with_ranks: bool) -> str:
     text = f"{finding.severity}[{finding.kind}] {finding.subject}"
     if finding.location:
         text += f" at {finding.location}"
+    if finding.test:
+        text += f", in {finding.test}"
     text += f", step {finding.step}"
     if finding.resolved_step is not None:
         text += f", {finding.how_it_ended} at step {finding.resolved_step}"
     if with_ranks:
         text += f", on {rank_list(item.ranks)}"
-    if finding.test:
-        text += f", in {finding.test}"
     if finding.withdrawal:
         text += f": {finding.withdrawal}"
     return text

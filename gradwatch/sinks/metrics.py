@@ -73,6 +73,7 @@ HELP = {
     "optimizer_coverage_ratio": "Share of trainable elements that an optimizer covers.",
     "sparsity_ratio": "Share of weights that are zero.",
     "memory_bytes": "Memory in use, by device and category.",
+    "peak_bytes": "Highest memory of the job in each stage that has set a record: train, evaluate or other.",
     "memory_growth_per_step_bytes": "Steady growth of a device's memory in each step.",
     "memory_time_left_seconds": "Time until a device's memory reaches its limit at the present rate.",
     "findings_active": "Open findings.",
@@ -175,6 +176,8 @@ def _model(status: Status) -> Iterator[Sample]:
     if status.shape_digest is not None:
         # A sample is a double, which would round away the low bits of a wider number.
         yield "parameter_shape_digest", {}, status.shape_digest % 2**48
+    for peak in status.peaks:
+        yield "peak_bytes", {"device": peak.device, "stage": peak.stage}, peak.bytes
     for forecast in status.forecasts:
         yield "memory_growth_per_step_bytes", {"device": forecast.device}, forecast.bytes_per_step
         yield "memory_time_left_seconds", {"device": forecast.device}, forecast.seconds_left

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ def folder(environment: Mapping[str, str] = os.environ) -> Path:
 
 def write(url: str, run: str) -> Path | None:
     """Returns the file, or None if it cannot be written. The job can then be asked by its URL."""
-    path = folder().absolute() / f"gradwatch-job-{os.getpid()}.json"
+    path = _path(os.getpid())
     with tolerating(OSError):
         path.unlink(missing_ok=True)
         # In a shared folder, it must not follow another user's link.
@@ -39,6 +39,18 @@ def write(url: str, run: str) -> Path | None:
             json.dump(JobFile(os.getpid(), url, run, time.time()), file)
         return path
     return None
+
+
+def remove_stale(pids: Iterable[int]) -> None:
+    """A worker that was killed, as a pool's is, has left its file."""
+    for pid in pids:
+        with tolerating(OSError):
+            if not is_alive(pid):
+                _path(pid).unlink()
+
+
+def _path(pid: int) -> Path:
+    return folder().absolute() / f"gradwatch-job-{pid}.json"
 
 
 def read(place: Path) -> list[JobFile]:

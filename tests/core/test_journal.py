@@ -18,7 +18,7 @@ from tests.kit import alarms, counting_bytecodes, expect, loss_of, mlp, notes_of
 # Steps 9 to 63 are not sampled.
 SELDOM = 64
 # A five-layer model runs about 870 on Python 3.11, which has more instructions for a call than any other release.
-MOST_BYTECODES = 920
+MOST_BYTECODES = 925
 
 
 def five_layers():

@@ -155,16 +155,18 @@ def test_a_request_that_no_step_follows_stops_recording_by_itself(watched):
     assert watch.profile.peak_bytes and watch.profile.phases[0].peak_bytes is None
 
 
-def test_validation_that_comes_first_is_left_out(watched):
+def test_a_long_validation_is_recorded_only_at_first(watched):
     model, opt, watch = watched
     step(model, opt)
     watch.profile_next_step()
     with torch.no_grad():
-        for _ in range(3):
-            loss_of(model.eval(), rows=MIB)
+        for _ in range(20):
+            loss_of(model.eval(), rows=MIB // 8)
     assert not torch.autograd._profiler_enabled()
     step(model.train(), opt)
-    assert watch.profile.peak_bytes < MIB and "validation ran before" in watch.profile.notes[-1]
+    peaks = {peak.stage: peak.bytes for peak in watch.profile.stages}
+    assert peaks["train"] < MIB < peaks["evaluate"] == watch.profile.peak_bytes
+    assert "only the start of a long evaluation" in watch.profile.notes[-1]
 
 
 @pytest.mark.parametrize("more", [{}, {"acc_events": True}] if torch.__version__ >= "2.5" else [{}])

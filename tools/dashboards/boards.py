@@ -259,6 +259,13 @@ def _memory() -> list[Panel]:
             "host_limit_bytes",
             {"other ranks and processes": f"max({others})"},
         ),
+        graph(
+            "The job's peak",
+            "The last record that each stage has set: of the device's allocator, or else of the process on the host.",
+            "bytes",
+            {"{{stage}}": f"max by (stage) ({ranks.now('peak_bytes')})"},
+            width=24,
+        ),
     ]
 
 

@@ -2,7 +2,7 @@
 
 const TONES = {
   "failed": "critical", "killed or unreachable": "critical", "stalled": "warning", "not watched": "warning",
-  "partial": "warning", "watch ended": "info", "running": "good", "finished clean": "good",
+  "partial": "warning", "watch ended": "info", "profiled": "info", "running": "good", "finished clean": "good",
 };
 const CHECK_TONES = { held: "good", broken: "critical", unchecked: "resolved" };
 const byId = (id) => document.getElementById(id);
@@ -147,6 +147,7 @@ function tilesOf(watch) {
     ["Parameters", watch.parameters, whole],
     ...(last.devices ?? []).map((device) => [`Allocated, ${device.device}`, device.allocated_bytes, bytes]),
     ["Host memory", last.host?.used_bytes, bytes, age],
+    ...(watch.peak ? [[`Peak, ${watch.peak.device === "cpu" ? "host" : watch.peak.device}`, watch.peak.bytes, bytes, watch.peak.words]] : []),
     ["Parameters reshaped", watch.shape_changes_total, whole],
     ...watch.forecasts
       .filter((each) => each.seconds_left != null && watch.state !== "finished")

@@ -5,24 +5,35 @@ const USES = [
   ["gradient_bytes", "gradients", "teal"], ["optimizer_bytes", "optimizer state", "violet"],
 ];
 const PHASE_TONES = { data: "grey", forward: "sky", backward: "teal", update: "violet" };
-// A narrower cell cannot be seen or clicked. It shows once its parent is zoomed into.
-const NARROWEST = 0.002;
+// Narrower cells have no room for a name, so they are summed into one.
+const NARROWEST_PX = 44;
 const DEEPEST = 12;
 
+const newBranch = (name, label, parent) => ({ name, label, parent, children: new Map(), sums: {} });
+
+function addTo(branch, figures) {
+  for (const [use] of USES) branch.sums[use] = (branch.sums[use] ?? 0) + (figures[use] ?? 0);
+}
+
+// What a module with children holds itself gets a child of its own, so that children add up to their parent.
 function moduleTree(modules) {
-  const branch = (name, label, parent) => ({ name, label, parent, children: new Map(), sums: {} });
-  const root = branch("", "all", null);
-  for (const module of modules) {
-    const path = [root];
-    for (const part of module.name === "(model)" ? [] : module.name.split(".")) {
-      const parent = path.at(-1);
-      if (!parent.children.has(part)) parent.children.set(part, branch(parent.name ? `${parent.name}.${part}` : part, part, parent));
-      path.push(parent.children.get(part));
-    }
-    path.at(-1).kind = module.kind;
-    for (const each of path) for (const [use] of USES) each.sums[use] = (each.sums[use] ?? 0) + (module[use] ?? 0);
-  }
+  const root = newBranch("", "all", null);
+  const childOf = (parent, part) => {
+    if (!parent.children.has(part)) parent.children.set(part, newBranch(parent.name ? `${parent.name}.${part}` : part, part, parent));
+    return parent.children.get(part);
+  };
+  const branches = modules.map((module) => (module.name === "(model)" ? [] : module.name.split(".")).reduce(childOf, root));
+  modules.forEach((module, index) => {
+    let branch = Object.assign(branches[index], { kind: module.kind, count: module.count });
+    if (branch.children.size) branch = childOf(branch, branch === root ? "(model)" : "(itself)");
+    for (; branch; branch = branch.parent) addTo(branch, module);
+  });
   return root;
+}
+
+function labelOf(branch) {
+  const isNumbered = /^[\d*{]/.test(branch.label) && branch.kind;
+  return isNumbered ? `${branch.count > 1 ? `${whole(branch.count)} × ` : `${branch.label} `}${branch.kind}` : branch.label;
 }
 
 function styled(node, style) {
@@ -39,16 +50,16 @@ class ProfileView {
     this.focus = "";
     this.part("use").append(element("option", "", "all memory"), ...USES.map(([, label]) => element("option", "", label)));
     this.part("use").addEventListener("change", () => this.drawIcicle());
+    addEventListener("resize", () => this.tree && this.width !== this.part("icicle").clientWidth && this.drawIcicle());
   }
 
   show(profile) {
     this.section.hidden = !profile;
     if (!profile) return;
     this.tree = moduleTree(profile.modules);
-    const peak = profile.peak_bytes != null &&
-      `peak ${profile.peak_is_bound ? "at most " : ""}${bytes(profile.peak_bytes)}${profile.peak_phase ? ` in ${profile.peak_phase}` : ""}` +
-      (profile.peak_step ? `, as measured at step ${whole(profile.peak_step)}` : "");
-    this.part("when").textContent = [`step ${whole(profile.step)}`, profile.device, peak].filter(Boolean).join(" · ");
+    this.part("when").textContent = [`step ${whole(profile.step)}`, profile.device, profile.peak_line?.replace(":", "")].filter(Boolean).join(" · ");
+    this.part("stages").replaceChildren(...profile.stage_lines.map((line) => element("li", "", ...prose(capital(line)))));
+    this.part("explanations").replaceChildren(...profile.explanations.map((line) => element("li", "", capital(line))));
     this.drawIcicle();
     this.drawPhases(profile);
     this.part("advice").replaceChildren(...profile.advice.map((advice) =>
@@ -68,25 +79,39 @@ class ProfileView {
     const total = (branch) => uses.reduce((sum, [use]) => sum + (branch.sums[use] ?? 0), 0);
     const focus = this.focus.split(".").reduce((branch, part) => branch.children.get(part) ?? branch, this.tree);
     const cells = [];
+    this.width = this.part("icicle").clientWidth;
+    const shareOf = (branch) => total(branch) / (total(focus) || 1);
     const add = (branch, row, left, width) => {
       const parts = uses.filter(([use]) => branch.sums[use]);
-      const label = /^[\d*{]/.test(branch.label) && branch.kind ? `${branch.label} ${branch.kind}` : branch.label;
-      const cell = element("button", "", element("span", "", `${label} ${bytes(total(branch))}`), element("div", "",
+      const cell = element("button", "", element("span", "", `${labelOf(branch)} ${bytes(total(branch))}`), element("div", "",
         ...parts.map(([use, , tone]) => styled(element("i"), { flexGrow: branch.sums[use], background: `var(--${tone})` }))));
       cell.title = [`${branch.name || "all"}${branch.kind ? ` (${branch.kind})` : ""}`, ...parts.map(([use, name]) => `${name} ${bytes(branch.sums[use])}`)].join("\n");
-      cell.dataset.name = branch.name;
-      cell.addEventListener("click", () => this.zoomTo(branch === focus ? branch.parent ?? branch : branch));
+      Object.assign(cell.dataset, { name: branch.name, bytes: total(branch) }, branch.parent && { parent: branch.parent.name });
+      cell.addEventListener("click", () => this.zoomTo(branch === focus || branch.isRest ? branch.parent ?? branch : branch));
       cells.push(styled(cell, { gridRow: row + 1, marginLeft: `${100 * left}%`, width: `${100 * width}%` }));
     };
+    const partsOf = (branch) => [...branch.children.values()].filter(total);
+    const withRest = (branch) => {
+      const narrow = partsOf(branch).filter((child) => shareOf(child) * this.width < NARROWEST_PX);
+      if (narrow.length < 2) return partsOf(branch);
+      const label = `${whole(narrow.length)} smaller`;
+      const rest = Object.assign(newBranch(`${branch.name} (${label})`.trim(), label, branch), { isRest: true });
+      narrow.forEach((child) => addTo(rest, child.sums));
+      return [...partsOf(branch).filter((child) => !narrow.includes(child)), rest];
+    };
     const descend = (branch, row, left, depth) => {
-      const width = total(branch) / (total(focus) || 1);
-      if (branch !== focus && width < NARROWEST) return;
-      add(branch, row, left, branch === focus ? 1 : width);
-      for (const child of depth < DEEPEST ? branch.children.values() : []) {
+      add(branch, row, left, branch === focus ? 1 : shareOf(branch));
+      const hasRoom = depth < DEEPEST && (branch === focus || shareOf(branch) * this.width >= NARROWEST_PX);
+      for (const child of hasRoom ? withRest(branch) : []) {
         descend(child, row + 1, left, depth + 1);
-        left += total(child) / (total(focus) || 1);
+        left += shareOf(child);
       }
     };
+    this.part("parts").replaceChildren(...partsOf(focus).sort((one, other) => total(other) - total(one)).map((child) => {
+      const button = element("button", "", `${child.label}${labelOf(child) === child.label ? "" : ` (${child.kind})`} ${bytes(total(child))}`);
+      button.addEventListener("click", () => this.zoomTo(child));
+      return button;
+    }));
     const above = [];
     for (let branch = focus.parent; branch; branch = branch.parent) above.unshift(branch);
     above.forEach((branch, row) => add(branch, row, 0, 1));
@@ -105,9 +130,11 @@ class ProfileView {
   drawPhases(profile) {
     const known = profile.phases.filter((phase) => phase.peak_bytes != null);
     const levels = profile.levels.length ? profile.levels : known.map((phase) => [phase.name, phase.peak_bytes]);
-    this.part("levels").hidden = !levels.length;
+    const top = Math.max(1, ...levels.map(([, level]) => level));
+    this.part("levels-chart").hidden = !levels.length;
+    this.part("axis").replaceChildren(...[top, top / 2, 0].map((level) => element("span", "", bytes(level))));
     this.part("levels").replaceChildren(...levels.map(([phase, level]) => {
-      const bar = styled(element("i"), { height: `${100 * level / (profile.peak_bytes || 1)}%`, background: `var(--${PHASE_TONES[phase] ?? "grey"})` });
+      const bar = styled(element("i"), { height: `${100 * level / top}%`, background: `var(--${PHASE_TONES[phase] ?? "grey"})` });
       bar.title = `${phase}: ${bytes(level)}`;
       return bar;
     }));

@@ -1,0 +1,142 @@
+"""The peak of each stage, the advice for the highest, and plans for a budget."""
+
+import dataclasses
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import gradwatch
+from benchmarks import plans
+from benchmarks import profile_accuracy as bench
+from gradwatch.module_tree import ModuleProfile
+from gradwatch.plans import Lever, Outcome, make_plan
+from gradwatch.profiles import module_rows
+from tests.kit import MIB, loss_of, step, train
+from tests.profiling.test_accuracy import MODELS
+from tests.support import needs_saved_tensors
+
+
+def profile_after(watched, between, rows=8):
+    model, opt, watch = watched
+    train(model, opt, 2)
+    watch.profile_next_step()
+    between()
+    loss_of(model.train(), rows).backward()
+    opt.step()
+    return watch.profile
+
+
+def kinds(profile):
+    return [tip.kind for tip in profile.advice if tip.kind != "data"]
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+def test_an_evaluation_leads_with_its_line_its_tensors_and_its_own_advice(watched, batches):
+    def evaluate(rows=2**16):
+        with torch.no_grad():
+            for _ in range(batches):
+                watched[0].eval()(torch.ones(rows, 6))
+
+    profile = profile_after(watched, evaluate)
+    top = profile.stages[0]
+    assert (top.stage, top.step, top.bytes) == ("evaluate", 2, profile.peak_bytes)
+    assert top.bytes == pytest.approx(2**16 * 4 * (6 + 12 + 12), rel=0.01)
+    assert top.location.endswith(f":{evaluate.__code__.co_firstlineno + 3}")
+    assert {"`body`", "`act`"} <= {allocation.maker for allocation in profile.largest}
+    assert (kinds(profile)[0], profile.largest_batch) == ("evaluation_batch", None)
+    assert "halve_batch" not in kinds(profile)
+    halved = profile_after(watched, lambda: evaluate(2**15))
+    assert profile.peak_bytes - halved.peak_bytes == pytest.approx(profile.advice[0].saves_bytes, rel=0.05)
+
+
+def test_predictions_that_pile_up_are_told_from_the_batch(watched):
+    def evaluate():
+        with torch.no_grad():
+            return [watched[0].eval()(torch.ones(512, 6)).repeat(1, 100) for _ in range(12)]
+
+    assert kinds(profile_after(watched, evaluate)) == ["predictions"]
+
+
+def test_an_evaluation_that_builds_graphs_is_told_so(watched):
+    profile = profile_after(watched, lambda: [loss_of(watched[0].eval(), 2**14) for _ in range(3)] and None)
+    assert (profile.stages[0].stage, kinds(profile)) == ("evaluate", ["no_grad"])
+
+
+def test_a_teacher_is_part_of_the_training():
+    student, teacher = nn.Linear(4, 4), nn.Linear(4, 4).eval()
+    opt = torch.optim.SGD(student.parameters(), lr=0.1)
+    watch = gradwatch.attach([student, teacher], opt)
+    for _ in range(3):
+        watch.profile_next_step()
+        with torch.no_grad():
+            target = teacher(torch.ones(999, 4))
+        (student(torch.ones(999, 4)) - target).mean().backward()
+        opt.step()
+    assert {peak.stage for peak in watch.profile.stages} == {"train", "other"}
+
+
+def test_a_copy_between_steps_gets_no_advice_on_the_batch(watched):
+    profile = profile_after(watched, lambda: torch.save(torch.ones(MIB), io.BytesIO()), rows=1000)
+    assert (profile.stages[0].stage, kinds(profile), profile.largest_batch) == ("other", ["other_work"], None)
+
+
+def test_a_smaller_evaluation_leaves_the_advice_to_the_training(watched):
+    needs_saved_tensors()
+    profile = profile_after(watched, torch.no_grad()(lambda: loss_of(watched[0].eval())), rows=2**14)
+    assert profile.stages[0].stage == "train" and "halve_batch" in kinds(profile) and profile.largest_batch
+
+
+def test_the_state_is_named_where_it_is_much_of_the_peak():
+    model = nn.Sequential(nn.Linear(6, 4096), nn.Linear(4096, 2))
+    opt = torch.optim.AdamW(model.parameters())
+    watch = gradwatch.attach(model, opt)
+    step(model, opt)
+    watch.profile_next_step()
+    loss_of(model, rows=1).backward()
+    opt.step()
+    assert {"fused_update", "smaller_state"} <= set(kinds(watch.profile))
+    assert watch.profile.largest_batch is None
+
+
+@pytest.mark.parametrize(("name", "shares"), [("gpt", (0.8, 0.35)), ("resnet", (0.8, 0.6))])
+def test_a_plan_that_is_followed_fits_and_keeps_its_promise(name, shares):
+    needs_saved_tensors()
+    job = dataclasses.replace(MODELS[name], clears_first=False)
+    for plan in plans.plans_for(job, shares):
+        peak = bench.allocator_peak(plans.followed(job, plan))
+        assert plan.fits and peak <= plan.budget_bytes
+        assert peak == pytest.approx(plan.moves[-1].peak_bytes, rel=0.1)
+
+
+LEVERS = [Lever("cheap", "", 1), Lever("dear", "", 5), Lever("scoring", "", 1)]
+OUTCOMES = [
+    Outcome("train", ("cheap",), 800),
+    Outcome("train", ("dear",), 600),
+    Outcome("train", ("cheap", "dear"), 400),
+    Outcome("evaluate", ("scoring",), 300),
+]
+
+
+@pytest.mark.parametrize(
+    ("budget", "moves", "fits"),
+    [
+        (1000, [], True),
+        (900, [("cheap", 800)], True),
+        (810, [("dear", 700)], True),
+        (500, [("dear", 700), ("cheap", 700), ("scoring", 400)], True),
+        (200, [("dear", 700), ("cheap", 700), ("scoring", 400)], False),
+    ],
+)
+def test_a_plan_takes_the_cheapest_changes_that_make_every_stage_fit(budget, moves, fits):
+    plan = make_plan(budget, {"train": 1000, "evaluate": 700}, LEVERS, OUTCOMES)
+    assert ([(move.lever.kind, move.peak_bytes) for move in plan.moves], plan.fits) == (moves, fits)
+    assert ("no changes" in str(plan)) != fits
+
+
+def test_a_heavy_block_has_a_row_and_small_ones_share_one():
+    blocks = [ModuleProfile(f"blocks.{index}", 1, 9000 if index == 27 else 100, kind="Block") for index in range(40)]
+    others = [ModuleProfile(f"layer_{index}", 1, 10) for index in range(600)]
+    rows = {row[0].strip(): row[3] for row in module_rows([*blocks, *others])}
+    assert (rows["blocks.27 (Block)"], rows["(600 smaller)"]) == ("8.8 KiB", "5.9 KiB")

@@ -1,0 +1,73 @@
+"""`gradwatch profile --budget`, and the stages under `compare`."""
+
+import json
+
+import pytest
+
+from gradwatch.cli import main
+from gradwatch.commands.profile import _budget
+from tests.support import needs_saved_tensors
+from tests.system.forks import forked
+from tests.system.scripts import GRADWATCH, write
+
+SCRIPT = """
+    import sys, torch
+
+    rows, scored = map(int, sys.argv[1:])
+    model = torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1))
+    opt = torch.optim.AdamW(model.parameters())
+    for step in range(1, 5):
+        opt.zero_grad()
+        model.train()(torch.ones(1, 32).expand(rows if step > 2 else 8, 32)).mean().backward()
+        opt.step()
+    with torch.no_grad():
+        model.eval()(torch.ones(scored, 32))
+"""
+
+
+def profile(*arguments):
+    return forked(*GRADWATCH, "profile", *arguments[:-2], write("train.py", SCRIPT), *arguments[-2:])
+
+
+@pytest.mark.parametrize(
+    ("text", "budget"),
+    [("24GB", 24 * 10**9), (" 24 gib", 24 * 2**30), ("1.5G", 15 * 10**8), ("0.9", 0.9), ("90%", 0.9), ("1", 1.0)],
+)
+def test_sizes_as_people_type_them(text, budget):
+    assert (_budget(text), type(_budget(text))) == (budget, type(budget))
+
+
+@pytest.mark.parametrize("text", ["24", "0", "-1GB", "nan", "24,5GB", "150%", "9" * 400])
+def test_a_size_that_is_unclear_is_refused(text, capsys):
+    with pytest.raises(SystemExit):
+        main(["profile", f"--budget={text}", "train.py"])
+    assert "a size with its unit" in capsys.readouterr().err
+
+
+def test_a_job_that_follows_the_plan_for_both_stages_passes():
+    needs_saved_tensors()
+    over = profile("--json", "--budget", "10MB", 4096, 16384)
+    plan = json.loads(over.stdout)["plan"]
+    assert (over.returncode, plan["fits"]) == (3, True)
+    scored, rows = (move["lever"]["batch_size"] for move in plan["moves"])
+    within = profile("--json", "--budget", "10MB", rows, scored)
+    assert within.returncode == 0
+    assert json.loads(within.stdout)["peak_bytes"] == pytest.approx(plan["moves"][-1]["peak_bytes"], rel=0.1)
+
+
+def test_a_budget_that_nothing_fits_and_a_share_of_the_machine():
+    assert "no changes that can be worked out" in profile("--budget", "150KB", 64, 64).stdout
+    assert "fits, with" in profile("--budget", "0.9", 64, 64).stdout
+
+
+def test_a_job_that_runs_out_of_memory_has_the_profile_so_far():
+    done = profile("--budget", "1GB", 2**45, 8)
+    assert done.returncode == 1 and "peak: " in done.stdout and "step 3 did not end" in done.stdout
+    assert "fits, with" not in done.stdout
+
+
+def test_compare_gates_a_stage_that_is_not_the_highest(capsys):
+    for name, scored in (("old", 64), ("new", 640)):
+        assert profile("--log-dir", name, 4096, scored).returncode == 0
+    assert main(["compare", "old", "new", "--max-growth", "2"]) == 3
+    assert "the peak in evaluation of" in capsys.readouterr().err
