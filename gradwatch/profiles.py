@@ -10,7 +10,7 @@ from typing import Literal
 from gradwatch.module_tree import OUTSIDE, ROOT, Branch, ModuleProfile, fold, summed
 from gradwatch.plans import Lever, Outcome
 from gradwatch.support import markup
-from gradwatch.support.wording import duration, printable, size, table
+from gradwatch.support.wording import count, duration, printable, size, table
 
 PHASES = ("data", "forward", "backward", "update")
 DATA, FORWARD, BACKWARD, UPDATE = range(len(PHASES))
@@ -71,7 +71,7 @@ class Allocation:
     maker: str
 
     def __str__(self) -> str:
-        return f"{f'{self.count:,} of ' if self.count > 1 else ''}{size(self.bytes)}, made by {self.maker}"
+        return f"{count(self.count, 'tensor')} of {size(self.bytes)}, made by {self.maker}"
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ _USABLE_SHARE = 0.9
 _KINDS_OF_BLOCK_TRIED = 6
 LOSS_CHUNKS = 8
 _MOST_HALVINGS = 6
+# No batch is advised that is more than so many times the one that was measured.
+_FARTHEST_FACTOR = 64
 _LEAST_SHARE_OF_STATE = 0.2
 # What a plan counts for each change. A smaller batch alters the training, and a checkpoint slows it.
 _COSTS = {"free_gradients": 1, "fused_update": 1, "no_foreach": 1, "loss_in_chunks": 2, "checkpoint": 3, "halving": 6}
@@ -283,6 +285,9 @@ def _with_largest_batch(
     limit, _ = job.limit
     place = "host memory" if trace.device.type == "cpu" else str(trace.device)
     text = f"a batch of up to {largest:,} should fit in the {size(limit)} of {place}; "
+    if factor > _FARTHEST_FACTOR:
+        text = f"a batch of {batch * _FARTHEST_FACTOR:,} should fit in the {size(limit)} of {place}, "
+        text += "with room to spare: profile that to learn the largest; "
     text += f"this one is taken to be {batch:,}, from an input of shape {trace.calls.first_shape}"
     return [*advice, Advice("largest_batch", text)], largest
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections import Counter
+from collections import Counter, OrderedDict
 from pathlib import Path
 
 import pytest
@@ -33,7 +33,7 @@ def with_lora():
 
 
 def deep():
-    return nn.Sequential(*(nn.Linear(8 + index, 9 + index) for index in range(600)))
+    return nn.Sequential(OrderedDict((f"layer_{index}", nn.Linear(8, 8)) for index in range(600)))
 
 
 JOBS = {
