@@ -234,7 +234,7 @@ def phase_rows(profile: Profile) -> Iterator[list[str]]:
 
 def peak_line(profile: Profile) -> str:
     if profile.peak_bytes is None:
-        return "peak: not measured; watch.profile_next_step() or `gradwatch profile` measures it"
+        return "peak: not measured; `gradwatch profile` measures it"
     line = f"peak: {_bounded(size(profile.peak_bytes), profile.peak_is_bound)}"
     if profile.stages and profile.stages[0].stage != "train":
         line += f", in {STAGE_WORDS[profile.stages[0].stage]}"

@@ -26,6 +26,8 @@ CHECKS: tuple[CheckName, ...] = get_args(CheckName)
 ONE_RANK = "one rank"
 # The cause under which a rule reports a finding whose holder is not known yet.
 UNNAMED = ""
+# In a cause, it comes before the number of a round of pruning. Earlier rounds stay open while a later one is.
+ROUND = " in round "
 # How the last note of a withdrawn finding begins.
 WITHDRAWN = "withdrawn: "
 
@@ -332,6 +334,8 @@ class StepRecord:
     # When the sampled fields were measured. It is an earlier step where they have been filled in from that one.
     sampled_step: int | None = None
     sampled_time: float | None = None
+    # The model that it updated, where the watch has several and it updated one of them.
+    model: str | None = None
 
 
 _REASONS = {
@@ -371,7 +375,8 @@ class Repair:
         return any(items for action, items in vars(self).items() if action != "never_held")
 
     def __str__(self) -> str:
-        lines = [] if self else ["nothing to repair"]
+        counts = [f"{len(items):,} {action.replace('_', ' ')}" for action, items in vars(self).items() if items]
+        lines = [f"resync: {', '.join(counts)}" if self else "nothing to repair"]
         for action, items in vars(self).items():
             if items:
                 lines.append(f"{action.replace('_', ' ')}: {names(items)}{_REASONS.get(action, '')}")
@@ -406,6 +411,7 @@ class Trained:
     kind: str
     # The steps that updated it. A GAN's two networks take turns.
     updates: int
+    parameters: int | None = None
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ def give_verdict(
     if statuses:
         _say(in_brief(statuses, verdict, with_checks))
     else:
-        reason = ending.unseen[0] if ending.unseen else "no backward reached a trainable tensor"
+        reason = "the job ended before its first backward()" if exit_status else "the job ran no backward() on a model"
+        reason = ending.unseen[0] if ending.unseen else reason
         _say(f"gradwatch: nothing was watched, as {reason}; verdict: {verdict}")
     failed = first_failure(statuses)
     if failed and len({status.identity.rank for status in statuses}) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,9 @@ def _report(options: argparse.Namespace) -> int:
     except LogError as error:
         return fail("report", str(error))
     if options.html:
-        if problem := html_problem(options.html) or write_html(options.html, page.render(job, others=notes)):
+        if problem := html_problem(options.html) or write_html(
+            options.html, page.render(job, others=_for_a_reader(notes))
+        ):
             return fail("report", problem)
         notes.append(f"wrote {options.html}")
     if options.list:
@@ -56,3 +59,9 @@ def _report(options: argparse.Namespace) -> int:
     for note in notes:
         tell("report", note)
     return 0
+
+
+def _for_a_reader(notes: list[str]) -> list[str]:
+    """Returns the notes without their hints for a shell, which a saved page's reader may not have."""
+    hints = ("; pass another's files", "; choose another with --run")
+    return [re.split("|".join(hints), note)[0] for note in notes if not note.startswith("--list")]

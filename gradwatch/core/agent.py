@@ -349,7 +349,7 @@ class Agent:
         """Returns the models that were last alive, since a watch ends when they have gone."""
         views = self.run.models.views or self.run.models.last_views
         return tuple(
-            Trained(printable(view.member or view.title), printable(view.kind), view.updates)
+            Trained(printable(view.member or view.title), printable(view.kind), view.updates, view.elements)
             for view in views[:_MOST_NAMED]
         )
 

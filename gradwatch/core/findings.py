@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradwatch.config import Settings
-from gradwatch.records import UNNAMED, WITHDRAWN, Finding, at_least
+from gradwatch.records import ROUND, UNNAMED, WITHDRAWN, Finding, at_least
 from gradwatch.support.locks import reentrant_lock
 from gradwatch.support.wording import printable
 
@@ -91,7 +91,9 @@ class Findings:
             if not self._settings.ignores(finding.kind, finding.subject)
         }
         were_open = self._open.pop(scope, set())
-        gone = were_open.difference(wrong)
+        lasting = {cause.rpartition(ROUND)[0] for cause in wrong if ROUND in cause}
+        earlier_rounds = {cause for cause in were_open if ROUND in cause and cause.rpartition(ROUND)[0] in lasting}
+        gone = were_open.difference(wrong, earlier_rounds)
         for cause, finding in wrong.items():
             key = (scope, cause)
             if key in self._entries:
@@ -106,7 +108,7 @@ class Findings:
         for cause in sorted(gone):
             self._resolve((scope, cause))
         if wrong:
-            self._open[scope] = set(wrong)
+            self._open[scope] = {*wrong, *(cause for cause in earlier_rounds if (scope, cause) in self._entries)}
         while len(self._entries) > MOST_FINDINGS:
             dropped = min(self._entries, key=self._worth)
             del self._entries[dropped]

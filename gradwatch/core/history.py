@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gradwatch.events.step import OWN_WORK, seconds_by_phase
 from gradwatch.profiles import PHASES
 from gradwatch.records import Round, ShapeChange, StepRecord
+from gradwatch.support.extremes import Extremes
 from gradwatch.support.locks import reentrant_lock
 
 _STEPS_PER_BATCH = 64
@@ -68,6 +69,7 @@ class History:
         self._stride = 1
         # A heap, so that a stall outlasts the thinning of the timeline.
         self._slowest: list[tuple[float, int, _Row, Fields]] = []
+        self._extremes = Extremes[tuple[_Row, Fields]]()
         self._samples: Fields = {}
 
     def add(self, step: int, nodes_built: int | None, retained_graphs: int, times: list[float]) -> None:
@@ -128,6 +130,7 @@ class History:
     def timeline(self, known: Container[int] = ()) -> tuple[StepRecord, ...]:
         self.read_rows()
         entries = [*self._timeline, *((row, samples) for _, _, row, samples in tuple(self._slowest))]
+        entries += self._extremes.items()
         by_step = {row.step: (row, samples) for row, samples in entries if row.step not in known}
         ordered = (by_step[step] for step in sorted(by_step))
         return tuple(_record(row, {**samples, "shape_changes": ()}) for row, samples in ordered)
@@ -174,6 +177,8 @@ class History:
             heappush(self._slowest, (row.seconds, step, row, self._samples))
         elif row.seconds > self._slowest[0][0]:
             heapreplace(self._slowest, (row.seconds, step, row, self._samples))
+        levels = (retained, nodes_built or 0, *(device.allocated_bytes for device in row.fields.get("devices", ())))
+        self._extremes.add(step, row.fields.get("model"), levels, (row, self._samples))
         if (step - 1) % self._stride == 0:
             self._add_to_timeline(row)
 

@@ -33,6 +33,7 @@ from gradwatch.read import node_ages
 from gradwatch.read.graph import output_nodes
 from gradwatch.read.tensors import read_grad
 from gradwatch.run import Run
+from gradwatch.support.wording import printable
 
 # Past this many calls of one optimizer on one backward, it is more likely that the backwards cannot be seen.
 _CALLS_PER_BACKWARD = 16
@@ -249,6 +250,8 @@ class Recorder:
             self._send(step, self._subscriptions.everyone(Listener.device_news))
         self._high_water.after_step(step)
         self.close_round(step)
+        if len(self._models.views) > 1:
+            self._note_model()
         self._history.add(self._clock.step, step.nodes.close(self._node_counter()), self._graphs.retained, step.times)
         step.times = step.times[-1:]
         self._clock.step += 1
@@ -263,6 +266,11 @@ class Recorder:
         if step.audience.step_closed:
             self._send(step, step.audience.step_closed)
         step.calls = step.forwards = 0
+
+    def _note_model(self) -> None:
+        updated = [view for view in self._models.views if view.updated_at == self._clock.step]
+        if len(updated) == 1:
+            self._history.add_to_row({"model": printable(updated[0].member or updated[0].title)})
 
     def _open(self, step: Step, in_forward: bool = False) -> None:
         subscriptions = self._subscriptions

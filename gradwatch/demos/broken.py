@@ -19,6 +19,7 @@ with gradwatch.attach(model, optimizer, log_dir=globals().get("LOG_DIR")) as wat
         optimizer.step()
         total += loss
         if step == 60:
+            print(f"\n{watch.graph(total)}")
             print(f"\nAccuracy {accuracy(model):.0%}. Pruning 16 filters to 2.\n", flush=True)
             prune(model, 2)
 

@@ -8,8 +8,10 @@ import hashlib
 import heapq
 import json
 import math
+import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -19,6 +21,7 @@ from gradwatch.records import StepRecord
 from gradwatch.report import summary
 from gradwatch.report.merge import merge_findings, rounds_of
 from gradwatch.report.recording import Recording
+from gradwatch.support.extremes import Extremes
 
 # A chart has this many evenly spaced steps, and besides them so many of the slowest.
 _MOST_POINTS = 1920
@@ -55,6 +58,7 @@ def view(recordings: Sequence[Recording], job: str | None = None, others: Sequen
             watch["title"] = summary.title(recording.status)
             watch["log_dir"] = recording.status.log_dir
             watch["columns"] = _columns(recording)
+            watch["by_model"] = _by_model(recording)
             watch["marks"] = _marks(recording)
             if profile := recording.status.best_profile:
                 watch["profile"] |= _drawn_profile(profile)
@@ -78,7 +82,30 @@ def render(recordings: Sequence[Recording], job: str | None = None, others: Sequ
     return before + view(recordings, job, others) + after
 
 
-def _columns(recording: Recording) -> dict[str, list[float | None]]:
+def _by_model(recording: Recording) -> list[dict[str, Any]]:
+    """Returns the figures of each model apart, where several take turns."""
+    parts = []
+    for model in recording.status.models:
+        if steps := tuple(record for record in recording.steps if record.model == model.name):
+            columns = _columns(replace(recording, steps=steps), is_whole=False)
+            # A sample may be of another model's step.
+            own = {record.step for record in steps}
+            nodes = zip(columns["step"], columns.get("graph_nodes", ()), strict=False)
+            columns["graph_nodes"] = [value if step in own else None for step, value in nodes]
+            seconds = statistics.median(record.seconds for record in steps)
+            parts.append({**vars(model), "columns": columns, "seconds": seconds})
+    return parts if len(parts) > 1 else []
+
+
+def _extreme_steps(steps: Sequence[StepRecord]) -> list[StepRecord]:
+    extremes = Extremes[StepRecord]()
+    for record in steps:
+        levels = (record.retained_graphs, record.nodes_built, *(device.allocated_bytes for device in record.devices))
+        extremes.add(record.step, record.model, [record.seconds, *(level or 0 for level in levels)], record)
+    return extremes.items()
+
+
+def _columns(recording: Recording, is_whole: bool = True) -> dict[str, list[float | None]]:
     """Returns one list for each series that was ever known. Memory series are named like `allocated cuda:0`."""
     steps = recording.steps
     stride = math.ceil(len(steps) / _MOST_POINTS) or 1
@@ -86,7 +113,7 @@ def _columns(recording: Recording) -> dict[str, list[float | None]]:
     evenly_spaced = steps[::-stride]
     slowest = heapq.nlargest(_SLOWEST, steps, key=lambda record: record.seconds)
     by_step: dict[int, dict[str, float | None]] = {}
-    for record in (*evenly_spaced, *slowest):
+    for record in (*evenly_spaced, *slowest, *(_extreme_steps(steps) if stride > 1 else ())):
         by_step.setdefault(record.step, {}).update(_every_step(record))
         # A sample is drawn at the step that it was taken in, and not at those that repeat it.
         sampled_step = record.sampled_step or record.step
@@ -97,7 +124,7 @@ def _columns(recording: Recording) -> dict[str, list[float | None]]:
     # Validation and crashes close no step, and what they leave behind is often the point.
     status = recording.status
     now = {"retained_graphs": status.retained_graphs, "parameters": status.parameters}
-    if steps and any(getattr(steps[-1], name) != value for name, value in now.items()):
+    if is_whole and steps and any(getattr(steps[-1], name) != value for name, value in now.items()):
         rows.append({"step": status.steps + 1, **now})
     names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
     return {name: [row.get(name) for row in rows] for name in names}

@@ -5,6 +5,8 @@ const CATEGORIES = {
   activations: "sky", data: "warning", other: "grey", retained: "red",
 };
 const MARK_ORDER = ["info", "change", "warning", "critical"];
+// A finger that moves less is reading values.
+const LEAST_DRAG_PX = 30;
 const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
 const WHOLE_STEPS = Array.from({ length: 13 }, (_, power) => [1, 2, 5].map((lead) => lead * 10 ** power)).flat();
 
@@ -57,6 +59,27 @@ function lastKnownRow(values, row) {
   return row;
 }
 
+// Returns the least and the most of what is drawn between two steps, which includes the samples on either side.
+function extent([steps, ...series], [from, to]) {
+  const values = series.flatMap((column) => {
+    const known = column.map((value, row) => [steps[row], value]).filter(([, value]) => value != null);
+    const before = known.findLastIndex(([step]) => step <= from);
+    const after = known.findIndex(([step]) => step >= to);
+    return known.slice(Math.max(before, 0), after < 0 ? undefined : after + 1).map(([, value]) => value);
+  });
+  return [Math.min(...values.filter(Boolean)), Math.max(0, ...values)];
+}
+
+function decades([least, most]) {
+  return [10 ** Math.floor(Math.log10(most ? least : 1e-6)), 10 ** Math.ceil(Math.log10(1.01 * (most || 1)))];
+}
+
+// Short labels serve only while they differ.
+function stepLabels(ticks) {
+  const short = ticks.map(compact);
+  return new Set(short).size === short.length && ticks[1] - ticks[0] >= ticks.at(-1) / 1000 ? short : ticks.map(whole);
+}
+
 // The first step warms up, and does not count.
 function slowestStep(columns) {
   const pairs = (columns.seconds ?? []).map((seconds, row) => [columns.step[row], seconds]).filter(([step, seconds]) => step > 1 && seconds != null);
@@ -101,9 +124,14 @@ class Charts {
   // uPlot follows only a mouse.
   listen(plot, figure, title) {
     const point = (left) => plot.setCursor({ left, top: 10 }, true, true);
-    for (const kind of ["touchstart", "touchmove"]) {
-      plot.over.addEventListener(kind, (event) => point(event.touches[0].clientX - plot.over.getBoundingClientRect().left), { passive: true });
-    }
+    const leftOf = (event) => Math.min(Math.max(event.changedTouches[0].clientX - plot.over.getBoundingClientRect().left, 0), plot.over.clientWidth);
+    const on = (kind, work) => plot.over.addEventListener(kind, (event) => work(leftOf(event)), { passive: true });
+    let began = 0;
+    const select = (left) => plot.setSelect({ left: Math.min(began, left), top: 0, width: Math.abs(left - began), height: plot.over.clientHeight }, false);
+    on("touchstart", (left) => point(began = left));
+    on("touchmove", (left) => { point(left); select(left); });
+    on("touchend", (left) => (Math.abs(left - began) < LEAST_DRAG_PX ? select(began) : this.zoomToSelection(plot)));
+    on("touchcancel", () => select(began));
     Object.assign(figure, { tabIndex: 0, ariaLabel: `${title}. Arrow keys read its values; plus and minus zoom.` });
     figure.addEventListener("keydown", (event) => {
       const [first, last] = plot.series[0].idxs;
@@ -139,18 +167,26 @@ class Charts {
     return this.zoom ?? this.wholeRange();
   }
 
+  // The legend has the row under the cursor, or else the last in view.
+  rowShown(row) {
+    const [, to] = this.stepRange();
+    const last = this.watch.columns.step.findLastIndex((step) => step <= to);
+    return Math.max(0, Math.min(row ?? last, last));
+  }
+
   options(spec, figure) {
     const axis = { stroke: colour("quiet"), font: "11px system-ui, sans-serif", ticks: { show: false }, grid: { stroke: colour("grid"), width: 1 } };
     const legend = (column, format) => (plot, _value, _series, row) => {
       const values = this.watch.columns[column] ?? [];
-      const value = values[lastKnownRow(values, row ?? values.length - 1)];
+      const value = values[lastKnownRow(values, this.rowShown(row))];
       return value == null ? "–" : format(value);
     };
     // A sample is shown with the step that it was taken in, and never as that of a later one.
     const step = (plot, _value, _series, row) => {
       const { columns, steps } = this.watch;
-      const own = lastKnownRow(columns[spec.series[0].column] ?? [], row ?? columns.step.length - 1);
-      return whole(Math.min(columns.step[own], steps));
+      const own = lastKnownRow(columns[spec.series[0].column] ?? [], this.rowShown(row));
+      const [from] = this.stepRange();
+      return columns.step[own] < from ? `before ${whole(from)}` : whole(Math.min(columns.step[own], steps));
     };
     const stacked = spec.series.filter((each) => each.stacked);
     return {
@@ -164,11 +200,11 @@ class Charts {
       scales: {
         x: { time: false, range: () => this.stepRange() },
         y: spec.logarithmic
-          ? { distr: 3, range: (_, least, most) => [10 ** Math.floor(Math.log10(least || 1e-6)), 10 ** Math.ceil(Math.log10(1.01 * (most || 1)))] }
-          : { range: (_, least, most) => [0, 1.08 * (Math.max(spec.least ?? 0, most) || 1)] },
+          ? { distr: 3, range: (plot) => decades(extent(plot.data, this.stepRange())) }
+          : { range: (plot) => [0, 1.08 * (Math.max(spec.least ?? 0, extent(plot.data, this.stepRange())[1]) || 1)] },
       },
       axes: [
-        { ...axis, size: 26, gap: 2, space: 60, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(compact) },
+        { ...axis, size: 26, gap: 2, space: 60, incrs: WHOLE_STEPS, values: (_, ticks) => stepLabels(ticks) },
         { ...axis, size: 58, space: 28, ...(spec.steps && { incrs: spec.steps }), ...(spec.logarithmic && { splits: (_, axis, least, most) => DECADES.filter((each) => each >= 0.99 * least && each <= 1.01 * most), filter: (_, ticks) => ticks }),
           values: (_, ticks) => ticks.map((tick) => (spec.tick ?? spec.value)(tick)) },
       ],

@@ -40,8 +40,8 @@ function standingOf(job) {
 function showVerdict() {
   const { word, detail } = standingOf(view);
   const open = view.findings.filter((finding) => finding.resolved_step == null && finding.severity !== "info");
-  const tone = TONES[word] ?? (open.some((finding) => finding.severity === "critical") ? "critical" : "warning");
-  const heading = word === "findings" ? view.headline : word;
+  const tone = open.some((finding) => finding.severity === "critical") ? "critical" : TONES[word] ?? "warning";
+  const heading = word === "findings" ? view.headline : word === "stalled" && open.length ? `stalled, with ${view.headline}` : word;
   const error = view.watches.map((watch) => watch.error).find((each) => each && detail.includes(each.message) && detail.includes(each.kind));
   const logs = [...new Set(view.watches.map((watch) => watch.log_dir).filter(Boolean))];
   const log = logs.length ? `Its log is in \`${logs.join("`, `")}\`, which \`gradwatch report\` opens.` : "It kept no log: without `log_dir`, a run has one only from its first warning on.";
@@ -64,6 +64,12 @@ function showVerdict() {
   if (successor) byId("successor").firstChild.textContent = `Another job has used this port: ${successor.run}, ${standingOf(successor).word}.`;
 }
 
+// A leak is measured only as it doubles, so its message can be behind the count.
+function retainedNow(finding) {
+  const own = view.watches.filter((watch) => watch.model === finding.model && finding.ranks.includes(watch.rank));
+  return own.map((watch) => `by step ${whole(watch.steps)}, ${counted(watch.retained_graphs ?? 0, "graph")} in all`)[0] ?? "";
+}
+
 function findingCard(finding) {
   const open = finding.resolved_step == null;
   const when = open ? `since step ${whole(finding.step)}` : `steps ${whole(finding.step)} to ${whole(finding.resolved_step)}`;
@@ -75,6 +81,7 @@ function findingCard(finding) {
     element("p", "message", ...prose(finding.message)),
     siteOf(finding),
     ...finding.notes.map((note) => element("p", "note", ...prose(note))),
+    open && finding.kind === "graph_leak" && Object.assign(element("p", "note now"), { words: () => retainedNow(finding) }),
     element("p", "fix", element("b", "", "Fix"), ...prose(finding.fix)),
     finding.graph && Object.assign(element("details", "picture", element("summary", "", "Its graph"), drawn(finding.graph)), { open }));
 }
@@ -112,39 +119,46 @@ function showOutliers() {
     element("dd", "", why))));
 }
 
-const keyOf = (watch) => JSON.stringify([watch.rank, watch.model, watch.started]);
+// Each watch is a choice and, where its models take turns, so is each of those.
+const choices = () => view.watches.flatMap((watch) => [...watch.by_model.map((part) => ({ watch, part })), { watch, part: null }]);
+const keyOf = ({ watch, part }) => JSON.stringify([watch.rank, watch.model, watch.started, part?.name]);
 
 function showChoice() {
   const choice = byId("watch");
+  const all = choices();
   const someRun = view.watches.some((watch) => watch.state === "running");
-  const labels = view.watches.map((watch) => [
-    severalRanks() && `rank ${watch.rank}`, watch.title, counted(watch.steps, "step"),
+  const labels = all.map(({ watch, part }) => [
+    severalRanks() && `rank ${watch.rank}`, part?.name ?? watch.title, part ? counted(part.updates, "update") : counted(watch.steps, "step"),
     watch.state === "failed" ? "failed" : someRun && watch.state === "finished" && "ended",
   ].filter(Boolean).join(" · "));
-  whenChanged("choice", view.watches.map(keyOf), () => {
-    // Stay with the chosen watch, or start on the one with the most urgent finding, or else on the slowest rank.
+  whenChanged("choice", all.map(keyOf), () => {
+    // Stay with the reader's choice, or start on the watch with the most urgent finding, or else on the slowest rank.
     const [urgent] = view.findings;
-    const chosen = view.watches.findIndex((watch) => keyOf(watch) === choice.value);
-    const first = view.watches.findIndex((watch) => watch.model === urgent?.model && urgent.ranks.includes(watch.rank));
-    choice.replaceChildren(...view.watches.map((watch) => new Option("", keyOf(watch))));
-    const slowest = view.watches.findIndex((watch) => watch.rank === view.outliers?.slowest?.rank);
+    const chosen = all.findIndex((each) => keyOf(each) === (history.state?.choice ?? choice.value));
+    const first = all.findIndex(({ watch }) => watch.model === urgent?.model && urgent.ranks.includes(watch.rank));
+    choice.replaceChildren(...all.map((each) => new Option("", keyOf(each))));
+    const slowest = all.findIndex(({ watch }) => watch.rank === view.outliers?.slowest?.rank);
     choice.selectedIndex = [chosen, first, slowest, 0].find((index) => index >= 0);
     choice.parentNode.hidden = labels.length < 2;
   });
   labels.forEach((label, index) => { choice.options[index].text = label; });
 }
 
-function tilesOf(watch) {
+function tilesOf(watch, part) {
   const last = watch.last_step ?? {};
   const age = last.sampled_step < watch.steps &&
     `at step ${whole(last.sampled_step)}, ${duration(Math.max(0, (view.live ? view.time : last.time) - last.sampled_time))} ${view.live ? "ago" : "before the last"}`;
-  const [slowest, seconds] = slowestStep(watch.columns);
-  return [
+  const [slowest, seconds] = slowestStep((part ?? watch).columns);
+  const stall = slowest && `slowest ${duration(seconds)}, step ${whole(slowest)}`;
+  const progress = part ? [["Updates", part.updates, whole, `of ${part.name}`], ["Median step time", part.seconds, duration, stall]] : [
     ["Steps", watch.steps, whole, watch.models.length === 1 && `of ${watch.title}`],
     ...(watch.models.length > 1 ? watch.models : []).map((model) => [`Updates of ${model.name}`, model.updates, whole, model.kind]),
-    ["Mean step time", watch.steps ? watch.step_seconds_total / watch.steps : null, duration, slowest && `slowest ${duration(seconds)}, step ${whole(slowest)}`],
+    ["Mean step time", watch.steps ? watch.step_seconds_total / watch.steps : null, duration, stall],
+  ];
+  return [
+    ...progress,
     ["Retained graphs", watch.retained_graphs, whole],
-    ["Parameters", watch.parameters, whole],
+    ["Parameters", (part ?? watch).parameters, whole],
     ...(last.devices ?? []).map((device) => [`Allocated, ${device.device}`, device.allocated_bytes, bytes]),
     ["Host memory", last.host?.used_bytes, bytes, age],
     ...(watch.peak ? [[`Peak, ${watch.peak.device === "cpu" ? "host" : watch.peak.device}`, watch.peak.bytes, bytes, watch.peak.words]] : []),
@@ -156,17 +170,21 @@ function tilesOf(watch) {
 }
 
 function showWatch() {
-  const watch = view.watches[byId("watch").selectedIndex];
+  const { watch, part } = choices()[byId("watch").selectedIndex] ?? {};
   whenChanged("profile", watch?.profile, () => profileView.show(watch?.profile));
   // `gradwatch profile` keeps no history.
   byId("history").hidden = !watch || Boolean(watch.profile && !watch.columns.step);
   if (byId("history").hidden) return;
   byId("history").querySelector("h2").textContent = `Over the run${severalModels() && watch.state !== "running" ? ", which has ended" : ""}`;
-  byId("tiles").replaceChildren(...tilesOf(watch).map(([label, value, format, remark]) => element("div", "card",
+  byId("tiles").replaceChildren(...tilesOf(watch, part).map(([label, value, format, remark]) => element("div", "card",
     element("dt", "quiet", label), element("dd", "", value == null ? "unknown" : format(value)), remark ? element("small", "quiet", remark) : null)));
   const key = new Map(watch.marks.map(([, tone, label]) => [`${tone} ${label}`, element("span", tone, element("i", "", tone === "change" ? "▲" : "▼"), label)]));
   byId("key").replaceChildren(...key.values());
-  charts.show(watch);
+  const columns = (part ?? watch).columns;
+  const [drawnSteps, steps] = [(columns.seconds ?? []).filter((value) => value != null).length, part?.updates ?? watch.steps];
+  byId("thinned").hidden = drawnSteps >= steps;
+  byId("thinned").textContent = `${whole(drawnSteps)} of ${whole(steps)} steps are drawn: evenly spaced ones, the slowest, and those with the fewest and most graphs, nodes and device memory in each stretch.`;
+  charts.show({ ...watch, columns });
   byId("footer").textContent = `Prometheus knows this watch as model="${watch.model}"${watch.host ? `, on ${watch.host}` : ""}. Watching cost ${duration(watch.overhead_seconds)} in all.`;
 }
 
@@ -181,6 +199,7 @@ function show() {
     byId("others").replaceChildren(...view.others.map((note) => element("li", "", capital(note))));
   });
   whenChanged("findings", [view.findings, view.watches.length], showFindings);
+  byId("findings").querySelectorAll(".now").forEach((line) => { line.textContent = line.words(); });
   whenChanged("outliers", view.outliers ?? {}, showOutliers);
   whenChanged("changes", [view.shape_changes, view.rounds, view.watches.length], () => showChanges(byId("changes"), view, whose));
   showChoice();
@@ -203,7 +222,12 @@ function heard(fresh) {
   }
 }
 
-byId("watch").addEventListener("change", showWatch);
+byId("watch").addEventListener("change", () => {
+  // The tab's history keeps this over a reload.
+  history.replaceState({ choice: byId("watch").value }, "");
+  charts.zoom = null;
+  showWatch();
+});
 byId("successor").lastChild.addEventListener("click", () => {
   [view, successor] = [successor, null];
   charts.zoomTo(null);

@@ -65,7 +65,7 @@ class ProfileView {
     this.part("advice").replaceChildren(...profile.advice.map((advice) =>
       element("li", "", advice.saves_bytes != null && element("b", "", `Saves ${bytes(advice.saves_bytes)}: `), ...prose(advice.text))));
     if (profile.peak_bytes == null) {
-      this.part("advice").append(element("li", "quiet", ...prose("`watch.profile_next_step()` or `gradwatch profile` measures the peak, and what would lower it.")));
+      this.part("advice").append(element("li", "quiet", `The peak was not measured, so there is no advice on it.${view.live ? " A button under Look inside measures it." : ""}`));
     }
     this.part("notes").replaceChildren(...profile.notes.map((note) => element("li", "", ...prose(note))));
     const [heading, ...rows] = profile.rows;

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from gradwatch.model.edits import Provenance
 from gradwatch.read import frames
 from gradwatch.read.shapes import Misfit
-from gradwatch.records import Finding
+from gradwatch.records import ROUND, Finding
 from gradwatch.rules.base import Failure, Rule, Step, Update
 
 
@@ -36,7 +36,7 @@ class MisfitRule(Rule):
         if finding:
             self.open_findings[scope] = finding
             pruning_round = self.run.models.round_of([finding.subject])
-            self.report({f"{finding.subject} {pruning_round}": finding}, scope)
+            self.report({f"{finding.subject}{ROUND}{pruning_round}": finding}, scope)
         else:
             self.open_findings.pop(scope, None)
             self.report({}, scope)

@@ -10,7 +10,7 @@ from gradwatch.model.edits import Provenance
 from gradwatch.model.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.read import frames
 from gradwatch.read.tensors import shape_of, storage_keys
-from gradwatch.records import Finding, Kind, Site
+from gradwatch.records import ROUND, Finding, Kind, Site
 from gradwatch.rules.base import Rule, Step, Update
 from gradwatch.support.wording import agree, count, names
 
@@ -138,7 +138,7 @@ class StaleParameter(Rule):
         self.run.explained.replace(KIND.name, (name for left_out, _ in self._stale.values() for name in left_out))
         self._rounds = {tracked: self._rounds[tracked] for tracked in self._stale}
         findings = {
-            f"{tracked.number} {self._rounds[tracked]} {finding.severity}": finding
+            f"{tracked.number} {finding.severity}{ROUND}{self._rounds[tracked]}": finding
             for tracked, (_, finding) in self._stale.items()
         }
         self.report(findings)

@@ -10,7 +10,7 @@ from gradwatch.model.edits import Provenance
 from gradwatch.model.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.read import frames, shapes, source
 from gradwatch.read.tensors import is_tensor
-from gradwatch.records import Finding, Kind, Site
+from gradwatch.records import ROUND, Finding, Kind, Site
 from gradwatch.rules.base import Applied, Rule, Step, Streak, Update
 from gradwatch.rules.desync.swapped_state import SwappedState
 from gradwatch.support.pacing import Backoff
@@ -179,7 +179,7 @@ class StateLost(Rule):
         elif left:
             how = models.provenance(left, frames.site_at(tracked.position))
             self._orphaned[tracked] = {
-                f"{tracked.number} {models.round_of(left)}": _orphan_finding(tracked.title, left, how)
+                f"{tracked.number}{ROUND}{models.round_of(left)}": _orphan_finding(tracked.title, left, how)
             }
         findings = {cause: finding for by_cause in self._orphaned.values() for cause, finding in by_cause.items()}
         self.report(findings, "orphans")

@@ -11,7 +11,7 @@ from gradwatch.model.edits import Provenance
 from gradwatch.model.optimizers import FEW_OPTIMIZERS, TrackedOptimizer
 from gradwatch.model.snapshot import ModelView
 from gradwatch.read import frames, source
-from gradwatch.records import Finding, Kind, Site
+from gradwatch.records import ROUND, Finding, Kind, Site
 from gradwatch.rules.base import Backward, Rule, Step, Update
 from gradwatch.support.wording import agree, names
 
@@ -149,7 +149,7 @@ class UntrackedParameter(Rule):
         return best.site() if best else None
 
     def _publish(self, view: ModelView, untracked: _Untracked, step: float) -> None:
-        cause = str(self.run.models.round_of(untracked.names))
+        cause = f"untracked{ROUND}{self.run.models.round_of(untracked.names)}"
         self.report({cause: untracked.finding_at(step)}, str(id(view)))
 
     def _resolve(self, view: ModelView) -> None:
