@@ -194,7 +194,7 @@ class Agent:
             # Only the thread that trains knows the stage.
             if self._gate.running and step.round:
                 self.run.guard.run("peak", self.run.high_water.read, step)
-        return next(iter(self.status().peaks), None)
+        return next(iter(self.run.high_water.peaks()), None)
 
     def profile_next(self, steps: int, ends_job: bool = False) -> None:
         with self._gate.exclusive() as step, _without_overrides():

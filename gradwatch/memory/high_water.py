@@ -55,12 +55,12 @@ class HighWater(Listener):
 
     def before_step(self, step: Step) -> None:
         """A device is left out, as its counters cost more than the host's."""
-        if not self._memory.allocator and (counter := self._read_host()) != self._counters.get("cpu"):
+        if not self._memory.device_histories and (counter := self._read_host()) != self._counters.get("cpu"):
             self._note(*self._stage(step, is_between_steps=True), {"cpu": counter})
 
     def after_step(self, step: Step) -> None:
         """Comes once the devices have been read for the step's record."""
-        counters = _of_devices(self._memory.devices) or {"cpu": self._read_host()}
+        counters = self._counters_of(self._memory.devices)
         self.is_evaluating = False
         self._position = None
         self._read_after = self._clock.step
@@ -69,7 +69,8 @@ class HighWater(Listener):
 
     def read(self, step: Step) -> None:
         is_between_steps = not step.is_open or not (step.calls or step.backwards)
-        self._note(*self._stage(step, is_between_steps), self._read())
+        allocator = self._memory.allocator
+        self._note(*self._stage(step, is_between_steps), self._counters_of(allocator.read()[0] if allocator else ()))
 
     def step_opened(self, step: Step, changed: bool) -> None:
         if self._memory.allocator:
@@ -91,8 +92,11 @@ class HighWater(Listener):
             return "other", self._position
         return "train", step.backward_position
 
-    def _read(self) -> dict[str, int]:
-        return _of_devices(self._memory.peek()) or {"cpu": self._read_host()}
+    def _counters_of(self, devices: tuple[DeviceMemory, ...]) -> dict[str, int]:
+        if not self._memory.device_histories:
+            return {"cpu": self._read_host()}
+        # MPS has no peak counter, so there only the readings themselves are known.
+        return {memory.device: memory.peak_bytes or memory.allocated_bytes for memory in devices} or self._counters
 
     def _note(self, stage: Stage, position: frames.Position | None, counters: dict[str, int]) -> None:
         # The host's figure stands only until a device is in use.
@@ -105,8 +109,3 @@ class HighWater(Listener):
                 peaks[stage] = Peak(counter, device, stage, steps, str(site) if site else None)
         self._peaks = peaks
         self._counters = counters
-
-
-def _of_devices(devices: tuple[DeviceMemory, ...]) -> dict[str, int]:
-    """MPS has no peak counter, so there only the readings themselves are known."""
-    return {memory.device: memory.peak_bytes or memory.allocated_bytes for memory in devices}

@@ -62,7 +62,8 @@ def test_the_commands_run():
             command = command.replace("--nproc-per-node 8", "--standalone --local-addr 127.0.0.1")
             named = {"GRADWATCH_RUN": "sweep-7"} if command.startswith("accelerate") else {}
             done = subprocess.run(command, shell=True, env=variables | named, capture_output=True, text=True)
-            assert done.returncode == 0 and done.stdout + done.stderr, command + done.stderr
+            assert done.returncode == (3 if "--fail-on" in command else 0), command + done.stderr
+            assert done.stdout + done.stderr, command + done.stderr
             assert not re.search("gradwatch run|^gradwatch report$", command) or "losses" in done.stdout + done.stderr
     assert len(commands) > 15 and len(heard) == 1
 
