@@ -179,7 +179,8 @@ class History:
             heapreplace(self._slowest, (row.seconds, step, row, self._samples))
         levels = (retained, nodes_built or 0, *(device.allocated_bytes for device in row.fields.get("devices", ())))
         self._extremes.add(step, row.fields.get("model"), levels, (row, self._samples))
-        if (step - 1) % self._stride == 0:
+        index, offset = divmod(step - 1, self._stride)
+        if self._stride == 1 or offset == _turn(index, row):
             self._add_to_timeline(row)
 
     def _add_to_timeline(self, row: _Row) -> None:
@@ -187,10 +188,19 @@ class History:
         shares_sample = self._stride >= _LONG_STRIDE and len(timeline) % _ROWS_PER_SAMPLE
         timeline.append((row, timeline[-1][1] if shares_sample else self._samples))
         if len(timeline) == _STEPS_KEPT:
-            kept = timeline[::2]
+            is_first_time = self._stride == 1
+            kept = [timeline[index + (_turn(index, row) if is_first_time else 0)] for index in range(0, _STEPS_KEPT, 2)]
             self._stride *= 2
             group = _ROWS_PER_SAMPLE if self._stride >= _LONG_STRIDE else 1
             self._timeline = [(row, kept[index - index % group][1]) for index, (row, _) in enumerate(kept)]
+
+
+def _turn(index: int, row: _Row) -> int:
+    """Returns 0 or 1. Where two models take turns, every second step alone would show only one of them.
+
+    The answer is the same for twice the index, so it outlasts the thinning.
+    """
+    return index.bit_count() % 2 if "model" in row.fields else 0
 
 
 def _record(row: _Row, samples: Fields) -> StepRecord:

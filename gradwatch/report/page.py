@@ -92,6 +92,8 @@ def _by_model(recording: Recording) -> list[dict[str, Any]]:
             own = {record.step for record in steps}
             nodes = zip(columns["step"], columns.get("graph_nodes", ()), strict=False)
             columns["graph_nodes"] = [value if step in own else None for step, value in nodes]
+            # These are the whole watch's.
+            columns.pop("parameters", None)
             seconds = statistics.median(record.seconds for record in steps)
             parts.append({**vars(model), "columns": columns, "seconds": seconds})
     return parts if len(parts) > 1 else []

@@ -93,6 +93,7 @@ def test_a_gan_has_a_choice_that_outlasts_a_zoom_and_a_reload(page):
     for _ in ("chosen", "reloaded"):
         built = of_plot(page, "Graph nodes", "plot.data.at(-1)")
         assert len(set(filter(None, built))) == 1 and len(built) > 100
+        assert sum(step < 1000 for step in of_plot(page, "Graph nodes", "plot.data[0]")) > 100
         assert page.execute_script("return charts.zoom") is None
         assert texts(page, "#tiles dd")[:4:3] == ["1,200", "110"]
         page.refresh()
