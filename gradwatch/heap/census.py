@@ -92,7 +92,7 @@ class Census:
         self._reached: set[int] = set()
         self._layouts: dict[int, Layout] = {}
         self._queue: deque[_Visit] = deque()
-        self._backlogs: list[_Backlog] = []
+        self._backlogs: deque[_Backlog] = deque()
 
     def through_user_code(self, optimizers: Iterable[object], deadline: float) -> None:
         """Goes from the frames and the user's modules, and then from the models and these optimizers."""
@@ -123,7 +123,7 @@ class Census:
                 self._add_namespace(variables(frame))
         self._drain(deadline)
         while self._backlogs and time.thread_time() < deadline:
-            self._open(self._backlogs.pop())
+            self._open(self._backlogs.popleft())
             self._drain(deadline)
         self._enters_libraries = True
         self._add_modules(lambda file: frames.origin(file) == "library")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from operator import attrgetter
 
 from torch import is_grad_enabled, nn
 from torch.optim import Optimizer
@@ -16,6 +17,8 @@ from gradwatch.model.optimizers import TrackedOptimizer
 from gradwatch.profiles import Peak, Stage
 from gradwatch.read import frames
 from gradwatch.records import DeviceMemory
+
+_record_of = attrgetter("peak_bytes")
 
 
 class HighWater(Listener):
@@ -37,6 +40,8 @@ class HighWater(Listener):
         self._position: frames.Position | None = None
         # The step at whose end the counters were last read.
         self._read_after = 0
+        # The devices' peak counters at the end of the last step, unless they have been read since.
+        self._settled_records: tuple[int, ...] | None = None
         self._note("other", None, {"cpu": self._read_host()})
 
     def peaks(self) -> tuple[Peak, ...]:
@@ -60,15 +65,20 @@ class HighWater(Listener):
 
     def after_step(self, step: Step) -> None:
         """Comes once the devices have been read for the step's record."""
+        self._read_after = self._clock.step
+        records = tuple(map(_record_of, self._memory.devices))
+        if records == self._settled_records:
+            return
+        self._settled_records = records if records and all(records) else None
         counters = self._counters_of(self._memory.devices)
         self.is_evaluating = False
         self._position = None
-        self._read_after = self._clock.step
         if counters != self._counters:
             self._note("train", step.backward_position, counters)
 
     def read(self, step: Step) -> None:
         is_between_steps = not step.is_open or not (step.calls or step.backwards)
+        self._settled_records = None
         allocator = self._memory.allocator
         self._note(*self._stage(step, is_between_steps), self._counters_of(allocator.read()[0] if allocator else ()))
 

@@ -287,7 +287,7 @@ def _with_largest_batch(
     text = f"a batch of up to {largest:,} should fit in the {size(limit)} of {place}; "
     if factor > _FARTHEST_FACTOR:
         text = f"a batch of {batch * _FARTHEST_FACTOR:,} should fit in the {size(limit)} of {place}, "
-        text += "with room to spare: profile that to learn the largest; "
+        text += "with room to spare, and its profile would show the largest; "
     text += f"this one is taken to be {batch:,}, from an input of shape {trace.calls.first_shape}"
     return [*advice, Advice("largest_batch", text)], largest
 

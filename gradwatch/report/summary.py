@@ -337,8 +337,6 @@ def _brief(item: MergedFinding, with_ranks: bool) -> str:
     text = f"{finding.severity}[{finding.kind}] {finding.subject}"
     if finding.location:
         text += f" at {finding.location}"
-    if finding.test:
-        text += f", in {finding.test}"
     text += f", step {finding.step}"
     if finding.resolved_step is not None:
         text += f", {finding.how_it_ended} at step {finding.resolved_step}"
@@ -346,6 +344,8 @@ def _brief(item: MergedFinding, with_ranks: bool) -> str:
         text += f", on {rank_list(item.ranks)}"
     if finding.withdrawal:
         text += f": {finding.withdrawal}"
+    if finding.test:
+        text += f", in {finding.test}"
     return text
 
 

@@ -25,6 +25,12 @@ def no_garbage_of_other_tests():
     gc.collect()
 
 
+@pytest.fixture
+def patience(monkeypatch):
+    """pytest's own objects count as the user's, and could take all of a search's time."""
+    monkeypatch.setattr(accounts, "_FURTHER_SECONDS", 10)
+
+
 def block(mebibytes=1):
     return torch.empty(mebibytes * MIB, dtype=torch.uint8)
 
@@ -95,12 +101,11 @@ def test_a_view_counts_with_what_it_pins_and_a_storage_counts_once(watched):
     assert (by_name(later)["rows"].tensors, len(corner), len(same_rows)) == (1, 1, 3)
 
 
-def test_one_tensor_in_a_large_container_is_found(watched):
+def test_one_tensor_in_a_large_container_is_found(watched, patience):
     _, _, watch = watched
-    earlier = watch.snapshot()
     table = [(index, None) for index in range(20_000)]
     table[12_345] = (0, block(8))
-    assert grown(watch.snapshot(), earlier) == {"table": 8 * MIB}
+    assert by_name(watch.snapshot())["table"].bytes == 8 * MIB
 
 
 def test_what_graphs_have_saved_is_their_holders(watched):
@@ -171,7 +176,7 @@ def test_odd_kinds_of_tensor_are_counted_or_have_no_memory(watched):
     del sparse, shapeless, lazy
 
 
-def test_another_threads_variable_is_named(watched):
+def test_another_threads_variable_is_named(watched, patience):
     _, _, watch = watched
     ready, done = threading.Event(), threading.Event()
 

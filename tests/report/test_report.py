@@ -191,7 +191,8 @@ def test_the_list_has_each_run_with_its_date_steps_and_verdict(report, tmp_path)
     ]
     assert out.splitlines()[1].startswith("2025-10-") and len(json.loads(report(tmp_path, "--list", "--json")[1])) == 3
     assert report(tmp_path, "--html", tmp_path / "page.html")[0] == 0
-    assert "choose another with --run: a sweep" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "this is the latest run" in page and "with --run" not in page
 
 
 def test_a_log_that_stops_short_is_running_only_while_it_is_fresh(tmp_path):

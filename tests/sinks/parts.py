@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from gradwatch.module_tree import ModuleProfile
-from gradwatch.profiles import PHASES, Phase, Profile
+from gradwatch.profiles import PHASES, Peak, Phase, Profile, Stage
 from gradwatch.records import (
     DeviceMemory,
     Finding,
@@ -92,6 +92,7 @@ def everything_known(gpus=1):
             tuple(ModuleProfile(f"layer_{index}", 3, 501 + index) for index in range(40)),
             tuple(Phase(name, 0.1, device_seconds=0.2) for name in PHASES),
         ),
+        "peaks": tuple(Peak(601 + index, places[-1], stage, 5) for index, stage in enumerate(get_args(Stage))),
         "last_activity": time.time(),
         "gpus": tuple(GpuReading(name, time.time(), 301, 302, 303, 0.9, 61.0, 305.5) for name in devices),
         "forecasts": tuple(Forecast(place, 401.0, 402.0, 403.0, 404) for place in places),

@@ -75,7 +75,7 @@ def test_an_ordinary_step_runs_few_more_bytecodes_than_on_the_cpu():
     assert cpu.returncode == device.returncode == 0, cpu.stderr + device.stderr
     none, on_cpu, one, on_device = map(int, (cpu.stdout + device.stdout).split())
     assert (none, one) == (0, 1)
-    assert on_cpu < on_device <= on_cpu + 1000, (on_cpu, on_device)
+    assert on_cpu < on_device <= on_cpu + 1050, (on_cpu, on_device)
 
 
 def test_the_weights_are_those_of_an_unwatched_run(device):

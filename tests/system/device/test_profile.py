@@ -78,8 +78,8 @@ def test_stepping_without_foreach_saves_what_it_promises(device, source):
         return measure(device, source, loop_of(device, [nn.Linear(512, 512) for _ in range(12)], 2, foreach=foreach))
 
     before, after = profile(True), profile(False)
-    assert (before.peak_phase, before.advice[0].kind) == ("update", "no_foreach")
-    assert before.peak_bytes - after.peak_bytes == pytest.approx(before.advice[0].saves_bytes, rel=0.1)
+    assert (before.peak_phase, before.advice[0].kind, before.advice[1].kind) == ("update", "fused_update", "no_foreach")
+    assert before.peak_bytes - after.peak_bytes == pytest.approx(before.advice[1].saves_bytes, rel=0.1)
 
 
 @pytest.mark.cuda

@@ -34,7 +34,7 @@ def test_a_healthy_script_imports_torch_itself_and_leaves_no_file(tmp_path):
     write("train.py", before, TRAIN, after)
     result = python(*RUN, "--fail-on", "info", "train.py")
     assert result.returncode == 0, result.stderr
-    assert "gradwatch: 100 steps watched, no findings; verdict: clean" in result.stderr.splitlines()[-2:]
+    assert "gradwatch: 100 steps watched, no findings; verdict: clean" in result.stderr.splitlines()[-3:]
     assert "gradwatch: watching Linear; live at http://127.0.0.1:" in result.stderr
     assert os.listdir(tmp_path) == ["train.py"]
 

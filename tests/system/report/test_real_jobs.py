@@ -240,6 +240,7 @@ def test_each_network_of_a_gan_has_its_name_and_its_updates(browser):
         step(generator, opts[0])
     browser.get(watch.url)
     says(browser, "running", "gan")
+    browser.find_elements("css selector", "#watch option")[-1].click()
     assert texts(browser, "#tiles dt")[:3] == ["Steps", "Updates of generator", "Updates of critic"]
     assert texts(browser, "#tiles dd")[:3] == ["150", "50", "100"] and watch._agent.identity.model == "Sequential"
 
