@@ -1,7 +1,6 @@
 """The peak of each stage, the advice for the highest, and plans for a budget."""
 
 import dataclasses
-import io
 
 import pytest
 import torch
@@ -78,7 +77,7 @@ def test_a_teacher_is_part_of_the_training():
 
 
 def test_a_copy_between_steps_gets_no_advice_on_the_batch(watched):
-    profile = profile_after(watched, lambda: torch.save(torch.ones(MIB), io.BytesIO()), rows=1000)
+    profile = profile_after(watched, lambda: torch.ones(MIB).numpy().tobytes(), rows=1000)
     assert (profile.stages[0].stage, kinds(profile), profile.largest_batch) == ("other", ["other_work"], None)
 
 

@@ -39,6 +39,8 @@ def ranks(*commands, store="agent", folder=".", **variables):
     port = store if isinstance(store, int) else server.port if server else free_port()
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(commands))}
     variables |= {"TORCHELASTIC_USE_AGENT_STORE": str(store != "rank 0"), "GLOO_SOCKET_IFNAME": "lo"}
+    # Older torch needs it beside an agent's store.
+    variables["TORCHELASTIC_RESTART_COUNT"] = "0"
     variables["MEET_AT"] = f"file://{Path(folder, 'store').absolute()}" if store == "file" else "env://"
     started = []
     try:

@@ -1,4 +1,4 @@
-"""The page of a long run and of a GAN, on a desktop and on a phone."""
+"""The page of a long run, of a GAN and of several ranks, on a desktop and on a phone."""
 
 import re
 
@@ -11,7 +11,9 @@ from gradwatch.cli import main
 from gradwatch.report import standing
 from tests.kit import mlp, replace_units, step, train
 from tests.support import wait_for
-from tests.system.report.browser import emulate, texts
+from tests.system.ranks.jobs import SCRIPTS, ranks
+from tests.system.report.browser import emulate, open_saved, texts
+from tests.system.scripts import RUN
 
 PLOT = "const plot = charts.plots.find((each) => each.root.parentNode.firstChild.textContent.startsWith(arguments[0]));"
 
@@ -120,3 +122,12 @@ def test_a_stall_hides_no_finding_and_a_second_round_resolves_none(page, monkeyp
     watch.resync()
     train(model, opt, 3)
     assert all(finding.resolved_step for finding in watch.findings if finding.kind == "stale_parameter")
+
+
+def test_the_slowest_rank_is_named_and_shown_first(page, tmp_path):
+    with ranks(*[[*RUN, "--log-dir", "logs", SCRIPTS / "loop.py", "slow"]] * 2) as both:
+        assert [rank.wait() for rank in both] == [0, 0]
+    open_saved(page, tmp_path / "logs")
+    assert "Slowestrank 1" in texts(page, "#outliers dt")
+    assert texts(page, "#watch option:checked")[0].startswith("rank 1")
+    assert page.execute_script("return document.documentElement.scrollWidth <= innerWidth")
