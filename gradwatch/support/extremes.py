@@ -7,6 +7,8 @@ T = TypeVar("T")
 K = TypeVar("K")
 
 _MOST_STRETCHES = 64
+# A sweep can have any number of models. Past so many entries, an item counts for no group.
+_MOST_ENTRIES_BY_GROUP = 2048
 
 
 class Extremes(Generic[T]):
@@ -22,6 +24,8 @@ class Extremes(Generic[T]):
         while step >= self._width * _MOST_STRETCHES:
             self._widen()
         stretch = step // self._width
+        if len(self._best) > _MOST_ENTRIES_BY_GROUP:
+            group = None
         # Nearly every step of a healthy run is like the last.
         if self._last == (stretch, group, levels):
             return
