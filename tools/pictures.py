@@ -61,7 +61,7 @@ def main() -> None:
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or sys.exit("needs chromium on PATH")
     # The sandbox does not start as root, and the page is our own.
-    for flag in ("headless", "no-sandbox", "disable-background-networking", "hide-scrollbars", "window-size=1200,1420"):
+    for flag in ("headless", "no-sandbox", "disable-background-networking", "hide-scrollbars", "window-size=1200,1560"):
         options.add_argument(f"--{flag}")
     service = webdriver.ChromeService(shutil.which("chromedriver"))
     with tempfile.TemporaryDirectory() as folder, webdriver.Chrome(options, service) as browser:
