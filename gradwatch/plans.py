@@ -11,6 +11,8 @@ from gradwatch.support.wording import printable, size
 # A plan aims this far under the budget, since a replay is right only to within a few percent.
 _MARGIN = 0.04
 _LINE_WIDTH = 110
+# A plan halves a batch so many times at most.
+MOST_HALVINGS = 6
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Adam, AdamW, Optimizer
 
 from gradwatch.module_tree import ModuleProfile, fold, pattern
-from gradwatch.plans import Lever, Outcome
+from gradwatch.plans import MOST_HALVINGS, Lever, Outcome
 from gradwatch.profiles import DATA, Advice, Profile
 from gradwatch.profiling.blocks import BlockLog
 from gradwatch.profiling.calls import Call
@@ -37,7 +37,6 @@ _MAX_UNCERTAINTY = 0.06
 _USABLE_SHARE = 0.9
 _KINDS_OF_BLOCK_TRIED = 6
 LOSS_CHUNKS = 8
-_MOST_HALVINGS = 6
 # No batch is advised that is more than so many times the one that was measured.
 _FARTHEST_FACTOR = 64
 _LEAST_SHARE_OF_STATE = 0.2
@@ -135,7 +134,7 @@ class Replay:
         kinds = [option.lever.kind for option in self._options]
         options = [item for item in self._options if item.lever.kind != "no_foreach" or "fused_update" not in kinds]
         batch = self._trace.calls.batch_size or 0
-        smaller_batches = [self._smaller_batch(batch, halvings) for halvings in range(1, _MOST_HALVINGS + 1)]
+        smaller_batches = [self._smaller_batch(batch, halvings) for halvings in range(1, MOST_HALVINGS + 1)]
         batches = [lever for lever in smaller_batches if (lever.batch_size or 0) >= self._smallest_batch]
         outcomes = []
         for length in range(len(options) + 1):

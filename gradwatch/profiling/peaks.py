@@ -99,15 +99,15 @@ class Peaks:
         )
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(trace.calls.first_shape)
-        if not blocks:
+        if blocks:
+            by_stage = {found.peak.stage: found for found in _stages_of(trace, blocks, profile.step, job)}
+            training = by_stage.pop("train", None)
+            self._keep_higher(by_stage.values())
+            replay = advice.Replay(blocks, trace, job)
+            self._measured = training, replay.outcomes
+            tips, batch = replay.advice(job)
+        else:
             tips, batch = advice.from_counters(profile, trace, job)
-            return replace(profile, advice=tuple(tips), largest_batch=batch, limit_bytes=job.limit and job.limit[0])
-        by_stage = {found.peak.stage: found for found in _stages_of(trace, blocks, profile.step, job)}
-        training = by_stage.pop("train", None)
-        self._keep_higher(by_stage.values())
-        replay = advice.Replay(blocks, trace, job)
-        self._measured = training, replay.outcomes
-        tips, batch = replay.advice(job)
         return replace(profile, advice=tuple(tips), largest_batch=batch, limit_bytes=job.limit and job.limit[0])
 
     def carry_over(self, profile: Profile, trace: Trace) -> Profile:
@@ -132,8 +132,9 @@ class Peaks:
         amount = training.peak.bytes if training else profile.peak_bytes or -1
         if amount >= self._training_bytes or _is_like_a_first_step(self._training, profile):
             self._training, self._outcomes = profile, outcomes
-            self._stages.update({"train": training} if training else {})
             self._training_bytes = amount
+            if training:
+                self._stages["train"] = training
         if self.steps_wanted:
             self._renew_highest()
         else:

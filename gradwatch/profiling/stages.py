@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gradwatch.plans import Lever, Outcome
+from gradwatch.plans import MOST_HALVINGS, Lever, Outcome
 from gradwatch.profiles import BACKWARD, DATA, FORWARD, Allocation, Peak
 from gradwatch.profiling.blocks import Block, BlockLog
 from gradwatch.profiling.trace import Stretch, Trace
@@ -15,7 +15,6 @@ from gradwatch.read import frames
 
 _LARGEST_SHOWN = 5
 _LEAST_SHARE_SHOWN = 0.01
-_MOST_HALVINGS = 6
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def _evaluation_levers(
     levers = [Lever("predictions", _about_predictions(trace), cost=2)]
     outcomes = [outcome((), 1), outcome(("predictions",), 1)]
     batch = trace.evaluation_calls.batch_size or 0
-    for halvings in range(1, min(batch.bit_length(), _MOST_HALVINGS + 1)):
+    for halvings in range(1, min(batch.bit_length(), MOST_HALVINGS + 1)):
         smaller = batch >> halvings
         switch = f" (per_device_eval_batch_size={smaller})" if trace.is_under_trainer else ""
         text = f"evaluate in batches of {smaller:,}, not {batch:,}{switch}"
