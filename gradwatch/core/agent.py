@@ -270,7 +270,7 @@ class Agent:
 
     def status(self) -> Status:
         if self._ended:
-            return replace(self._ended.status(), errors=self.run.guard.errors)
+            return replace(self._ended.status(), errors=self._errors())
         run, history = self.run, self.history
         totals = history.totals()
         last_event = self._background.last_event()
@@ -288,7 +288,7 @@ class Agent:
             findings=self.findings.all,
             probes=tuple(run.guard.probes.copy().items()),
             overhead_seconds=totals.own_seconds,
-            errors=run.guard.errors,
+            errors=self._errors(),
             last_activity=last_event and time.time() - (time.perf_counter() - last_event),
             gpus=run.memory.gpus(),
             forecasts=run.memory.forecasts(),
@@ -344,6 +344,9 @@ class Agent:
             self._survive(crash, until_next_step=True)
         if self.after_cell:
             self.run.guard.run("notebook", self.after_cell, self, getattr(result, "result", None))
+
+    def _errors(self) -> int:
+        return self.run.guard.errors + self.run.peers.monitor_errors
 
     def _models(self) -> tuple[Trained, ...]:
         """Returns the models that were last alive, since a watch ends when they have gone."""

@@ -80,11 +80,12 @@ class Monitor:
         self.sharing: Sharing | None = None
         # Hears of a stall while there is no watch. It keeps the monitor running.
         self.without_watch: Callable[[Stall], None] | None = None
+        # Each watch counts this guard's errors among its own.
+        self.guard = Guard()
         self._began = time.monotonic()
         self._group: weakref.ref[Any] | None = None
         self._patch: Patch | None = None
         self._whereabouts = Whereabouts()
-        self._guard = Guard()
         self._worker = Worker("gradwatch-monitor")
         self._worker.start(self._run)
 
@@ -119,7 +120,7 @@ class Monitor:
             def update_default_group(group: Any) -> None:
                 try:
                     if group is None and installed.is_active and self._worker.is_open:
-                        self._guard.run("end of the process group", self._group_ending)
+                        self.guard.run("end of the process group", self._group_ending)
                 finally:
                     installed.original(group)
 
@@ -137,7 +138,7 @@ class Monitor:
         while not self._worker.is_stopping:
             self._worker.pause(_TICK_SECONDS_OF_A_RANK if self.sharing else _TICK_SECONDS)
             if not self._worker.is_stopping:
-                self._guard.run("stalls", self._look)
+                self.guard.run("stalls", self._look)
 
     def _look(self) -> None:
         self.follow_group()

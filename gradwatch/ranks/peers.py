@@ -56,12 +56,13 @@ class Peers(Listener):
         self.on_stall: list[Callable[[Stall | None], None]] = []
         self.on_comparison: list[Callable[[], None]] = []
         # What keeps this watch's verdict from speaking for the next rank, as a sentence.
-        self.unseen: tuple[str, ...] = ()
+        self._unseen_rank: tuple[str, ...] = ()
         self.has_heard_next_rank = False
         self._counts = Counts(subscriptions)
         self.replicas = Replicas(subscriptions, models, optimizers, self._note_progress)
         self._identity = identity
         self._guard = guard
+        self._monitor_guard = Guard()
         self._models = models
         self._owner: Owner | None = None
         self._monitor: Monitor | None = None
@@ -81,9 +82,18 @@ class Peers(Listener):
     def rank(self) -> int:
         return self._sharing.rank if self._sharing else 0
 
+    @property
+    def monitor_errors(self) -> int:
+        return self._monitor_guard.errors
+
+    @property
+    def unseen(self) -> tuple[str, ...]:
+        return (*self._unseen_rank, *self._monitor_guard.unseen)
+
     def start(self, owner: Owner) -> None:
         self._owner = owner
         self._monitor = monitor.join(self)
+        self._monitor_guard = self._monitor.guard
 
     def step_opened(self, step: Step, changed: bool) -> None:
         """Has every step heard while the job has several ranks, since the step at fault looks like any other."""
@@ -182,11 +192,11 @@ class Peers(Listener):
         self.has_heard_next_rank |= note is not None
         is_overdue = is_ending or exchange.age > _SECONDS_FOR_FIRST_NOTE
         if note is None and is_overdue and self._counts.has_stepped_together:
-            self.unseen = (f"rank {exchange.next} was not watched",)
+            self._unseen_rank = (f"rank {exchange.next} was not watched",)
         elif note and note.is_remote and not monitor.is_remote:
-            self.unseen = (f"rank {exchange.next} is on another machine; start `gradwatch run` on each",)
+            self._unseen_rank = (f"rank {exchange.next} is on another machine; start `gradwatch run` on each",)
         elif note:
-            self.unseen = ()
+            self._unseen_rank = ()
         self._compared()
         if owner := self._owner:
             owner.tell_news()

@@ -10,6 +10,7 @@ from gradwatch.kinds import KINDS
 from gradwatch.rules.leaks.hook_leak import HookLeak
 from gradwatch.support.guard import Guard
 from tests.kit import eventful_run, expect, mlp, step
+from tests.support import wait_for
 
 
 def broken(*args, **kwargs):
@@ -35,11 +36,30 @@ def test_an_error_in_any_part_stays_inside(monkeypatch, request, caplog, bare):
 
     eventful_run(attach)
     assert {"walk", "coverage", "holders", "RunLog", "on_finding", "server", *KINDS} - {"tensor_leak"} <= set(parts)
-    for victim in list(parts):
+    # These two run once a second, so a short loop may end before they do. The next test waits for them.
+    for victim in [part for part in parts if part not in ("stalls", "hang")]:
         caplog.clear()
         assert eventful_run(attach) == bare, victim
         assert watches[-1]._agent.status().errors >= 1, victim
         assert caplog.text.count(f"internal error in {victim} (") == 1, victim
+
+
+@pytest.mark.parametrize("victim", ["stalls", "hang"])
+def test_an_error_on_the_monitors_thread_is_counted_and_in_the_end_makes_the_run_partial(monkeypatch, victim):
+    monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
+    monkeypatch.setattr("gradwatch.ranks.monitor._TICK_SECONDS", 0.01)
+    run = Guard.run
+
+    def sabotage(guard, part, work, /, *args, **kwargs):
+        return run(guard, part, broken if part == victim else work, *args, **kwargs)
+
+    monkeypatch.setattr(Guard, "run", sabotage)
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    with gradwatch.attach(model, opt) as watch:
+        step(model, opt)
+        wait_for(lambda: watch._agent.status().unseen)
+    assert (watch._agent.status().errors, watch.verdict) == (8, "partial")
 
 
 def test_a_part_that_keeps_failing_goes_off_and_the_rest_runs(monkeypatch):

@@ -26,7 +26,10 @@ PATIENCE = 180
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("stack")) as stack:
-        yield stack.start("alertmanager", "pushgateway", "prometheus")
+        stack.start("alertmanager", "pushgateway")
+        # Real ranks push side by side. One client takes so long over them all that a scrape could come in between.
+        push_a_leak_from_512_ranks(stack)
+        yield stack.start("prometheus")
 
 
 def push_a_leak_from_512_ranks(stack):
@@ -38,7 +41,6 @@ def push_a_leak_from_512_ranks(stack):
 
 @pytest.fixture(scope="module")
 def jobs(stack):
-    push_a_leak_from_512_ranks(stack)
     gateway, stop = stack.addresses["pushgateway"], stack.folder / "stop"
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-id=llama-ft")
     torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
