@@ -19,21 +19,11 @@ from gradwatch.commands.drill.config import read_config
 from gradwatch.commands.drill.stack import Stack
 from gradwatch.module_tree import ModuleProfile
 from gradwatch.profiles import PHASES, Phase, Profile
-from gradwatch.records import (
-    DeviceMemory,
-    Finding,
-    GpuReading,
-    HostMemory,
-    Identity,
-    MemoryCategory,
-    MemoryUse,
-    RunState,
-    Status,
-    StepRecord,
-)
+from gradwatch.records import DeviceMemory, Finding, GpuReading, HostMemory, MemoryCategory, MemoryUse, StepRecord
 from gradwatch.sinks import pushgateway
 from gradwatch.sinks.gateway_client import GatewayClient
 from gradwatch.sinks.metrics import CONTENT_TYPE, render
+from gradwatch.status import Identity, RunState, Status
 
 RESTARTS = 8
 

@@ -95,12 +95,12 @@ def read_variable(variable: str) -> str:
 def _check_variables() -> None:
     for variable in _SWITCHES:
         if read_variable(variable).lower() not in (*_YES, *_NO):
-            _warn(f"{variable} must be 1 or 0, not {read_variable(variable)!r}; taking it for 0")
+            _warn(f"{variable} must be 1 or 0, not {read_variable(variable)!r}; using 0")
     for name, value in list(os.environ.items()):
         if _looks_like_a_setting(name) and name not in VARIABLES and not _SET_BY_OTHERS.match(f"{name}={value}"):
             closest = _closest_setting(name)
             hint = f"; did you mean {closest}?" if closest else ""
-            _warn(f"{name} is no setting, and has no effect{hint}")
+            _warn(f"{name} is not a setting, and has no effect{hint}")
 
 
 # Every `attach()` asks this of every variable in the environment.
@@ -186,7 +186,7 @@ def _urls(value: object) -> tuple[str, ...]:
     urls = tuple(dict.fromkeys(filter(None, parts)))
     for number, url in enumerate(urls, 1):
         if not re.match(r"[\w+.-]+://", url):
-            raise ValueError(f"must be URLs such as slack://TOKEN or https://HOST/PATH, and number {number} is none")
+            raise ValueError(f"must be URLs such as slack://TOKEN or https://HOST/PATH, and number {number} is not")
     return urls
 
 

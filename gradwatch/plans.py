@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gradwatch.support.wording import printable, size
+from gradwatch.support.wording import printable, size, wrapped
 
 # A plan aims this far under the budget, since a replay is right only to within a few percent.
 _MARGIN = 0.04
-_LINE_WIDTH = 110
 # A plan halves a batch so many times at most.
 MOST_HALVINGS = 6
 
@@ -69,10 +67,10 @@ class Plan:
         if self.fits:
             yield f"{over}. To fit:"
         else:
-            yield f"{over}, and no changes that can be worked out make it fit.{' The closest:' if self.moves else ''}"
+            yield f"{over}, and no change with a known saving makes it fit.{' The closest:' if self.moves else ''}"
         for number, move in enumerate(self.moves, 1):
             text = f"{move.lever.text}; the peak is then {size(move.peak_bytes)}"
-            yield from textwrap.wrap(text, _LINE_WIDTH, initial_indent=f"  {number}. ", subsequent_indent="     ")
+            yield from wrapped(f"  {number}. ", text)
 
 
 def make_plan(budget: int, peaks: Mapping[str, int], levers: Sequence[Lever], outcomes: Sequence[Outcome]) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +9,7 @@ from typing import Literal
 from gradwatch.module_tree import OUTSIDE, ROOT, Branch, ModuleProfile, fold, summed
 from gradwatch.plans import Lever, Outcome
 from gradwatch.support import markup
-from gradwatch.support.wording import count, duration, printable, size, table
+from gradwatch.support.wording import count, duration, printable, size, table, wrapped
 
 PHASES = ("data", "forward", "backward", "update")
 DATA, FORWARD, BACKWARD, UPDATE = range(len(PHASES))
@@ -26,7 +25,6 @@ _MEANINGS = {
     OUTSIDE: f"{OUTSIDE} is what is saved outside the model, as by the loss",
 }
 _LONGEST_NAME = 48
-_LINE_WIDTH = 110
 # Each column's title, with its field of `ModuleProfile`.
 _BYTE_COLUMNS = {
     "saved": "saved_bytes",
@@ -139,11 +137,11 @@ class Profile:
         if self.advice:
             lines += ["", "advice:"]
         for number, advice in enumerate(self.advice, 1):
-            lines += textwrap.wrap(str(advice), _LINE_WIDTH, initial_indent=f"  {number}. ", subsequent_indent="     ")
+            lines += wrapped(f"  {number}. ", str(advice))
         if notes := [*self.notes, *explanations(self)]:
             lines.append("")
         for note in notes:
-            lines += textwrap.wrap(note, _LINE_WIDTH, initial_indent="note: ", subsequent_indent="      ")
+            lines += wrapped("note: ", note)
         return "\n".join(map(printable, lines))
 
     __repr__ = __str__

@@ -36,8 +36,9 @@ from gradwatch.profiling.profiler import Profiler
 from gradwatch.ranks.peers import Peers
 from gradwatch.read import frames, private
 from gradwatch.read.tensors import Node
-from gradwatch.records import Holding, Identity
+from gradwatch.records import Holding
 from gradwatch.speed.timing import Speed
+from gradwatch.status import Identity
 from gradwatch.support.explained import Explained
 from gradwatch.support.guard import Guard
 
@@ -88,14 +89,15 @@ class Run:
         self.sparsity = Sparsity(subscriptions, models, settings.sample_every)
 
         self.memory = memory = Memory(settings, guard, models, optimizers, walks)
-        self.high_water = HighWater(subscriptions, self.clock, memory, self.batches.seen_training)
+        trained = self.batches.seen_training
+        self.high_water = HighWater(subscriptions, self.clock, memory, trained)
         self.holders = Holders(search, memory.beyond_the_search, self.explained)
         self.unexplained = Unexplained(memory, self.holders, graphs, search)
         self.on_holders_measured = Signal[[Mapping[str, Pile]]](subscriptions)
         self.on_memory_changed = Signal[[]](subscriptions)
 
         self.speed = Speed(subscriptions, sampler, models, walks, self.budget)
-        self.profiler = Profiler(subscriptions, sampler, guard, models, memory, walks, phase_totals)
+        self.profiler = Profiler(subscriptions, sampler, guard, models, memory, walks, trained, phase_totals)
         self.peers = Peers(subscriptions, identity, guard, models, optimizers)
 
     def add_models(self, models: Sequence[nn.Module]) -> None:

@@ -90,7 +90,7 @@ class Snapshot:
         notes = [f"cut short: {self.cut_short}"] if self.cut_short else []
         if self.unattributed_bytes:
             what = "the allocator's rounding, workspaces, and tensors that only C++ holds"
-            notes.insert(0, f"{size(self.unattributed_bytes)} on the devices is no holder's: {what}")
+            notes.insert(0, f"{size(self.unattributed_bytes)} on the devices belongs to no variable: {what}")
         return notes
 
     def __str__(self) -> str:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.pictures import Graph
 from gradwatch.profiles import Peak, Profile
-from gradwatch.records import CHECKS, Check, Finding, Repair, StepRecord, Verdict
+from gradwatch.records import CHECKS, Check, Finding, Repair, StepRecord
 from gradwatch.snapshots import Snapshot
+from gradwatch.status import Verdict
 
 if TYPE_CHECKING:
     from torch import Tensor

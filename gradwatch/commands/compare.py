@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.commands.output import default_logs, fail, show, tell
 from gradwatch.module_tree import FIGURES
-from gradwatch.records import verdict_of
+from gradwatch.status import verdict_of
 from gradwatch.support.wording import names, printable
 
 if TYPE_CHECKING:
@@ -129,11 +129,11 @@ def _read(argument: str) -> Sequence[Recording]:
     is_run_name = not os.path.lexists(path) and os.sep not in argument and default_logs().is_dir()
     if is_run_name:
         try:
-            job = choose_job(read_logs([default_logs()], problems), run=argument, notes=[])
+            job = choose_job(read_logs([default_logs()], problems), run=argument).job
         except LogError as error:
             raise LogError(f"there is no {path}, and in {default_logs()} {error}") from None
     else:
-        job = choose_job(read_logs([path], problems), run=None, notes=[])
+        job = choose_job(read_logs([path], problems), run=None).job
     for problem in problems:
         tell("compare", problem)
     if not any(recording.steps for recording in job):

@@ -6,7 +6,8 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from gradwatch.records import Ending, Severity, Status, first_failure, verdict_of
+from gradwatch.records import Severity
+from gradwatch.status import Ending, Status, first_failure, verdict_of
 
 FAILED_ON_FINDING = 3
 NOT_SEEN = 4
@@ -33,7 +34,7 @@ def give_verdict(
     failed = first_failure(statuses)
     if failed and len({status.identity.rank for status in statuses}) > 1:
         is_echo = failed.error and failed.error.is_echo
-        what = "was stopped, or lost a rank that had ended or did not come" if is_echo else "failed first"
+        what = "was stopped, or failed because another rank had ended or did not answer" if is_echo else "failed first"
         _say(f"  rank {failed.identity.rank} {what}: {failed.error}")
     elif failed and not exit_status:
         _say(f"  the script exits with 0, but its training failed: {failed.error}")
@@ -49,7 +50,10 @@ def give_verdict(
     # Findings below the gate's severity come first in the verdict, and must not hide what was not seen.
     is_unseen = not steps_watched(statuses) or any(status.unseen for status in statuses)
     if fail_on and is_unseen and min_steps != 0:
-        _say(f"gradwatch: exiting with {NOT_SEEN}, as --fail-on cannot pass what was not seen; --min-steps 0 lets it")
+        _say(
+            f"gradwatch: exiting with {NOT_SEEN}, as --fail-on does not pass a run that was not fully watched; "
+            "to allow that, add --min-steps 0"
+        )
         return NOT_SEEN
     return 0
 

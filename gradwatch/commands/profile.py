@@ -19,7 +19,7 @@ from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
 from gradwatch.config import parse_size, switched_on
 from gradwatch.plans import Plan, make_plan
-from gradwatch.records import Ending, Status, verdict_of
+from gradwatch.status import Ending, Status, verdict_of
 
 OVER_BUDGET = 3
 _STEPS = 5
@@ -90,7 +90,7 @@ def _profile(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
         if options.json:
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         html = options.html.absolute() if options.html else None
-        conclude = functools.partial(_conclude, stream, options.json, html, options.budget)
+        conclude = functools.partial(_conclude, stream, options.json, html, options.budget, options.steps)
         return runner.run(command, options.is_module, conclude, options.steps)
 
 
@@ -99,6 +99,7 @@ def _conclude(
     as_json: bool,
     html: Path | None,
     budget: float | None,
+    steps: int,
     statuses: Sequence[Status],
     exit_status: int,
     ending: Ending,
@@ -115,6 +116,9 @@ def _conclude(
         return exit_status or NOT_SEEN
     if not exit_status and verdict_of(statuses) == "clean" and summary.steps_watched(statuses) < _STEPS_TO_SHOW_A_LEAK:
         tell("profile", "so few steps may not show a leak; `gradwatch run` watches the whole script")
+    profiles = filter(None, (status.best_profile for status in shown))
+    if steps and not exit_status and all(peak.stage != "evaluate" for profile in profiles for peak in profile.stages):
+        tell("profile", "to include the script's evaluation, pass --steps 0, which runs it to its end")
     # A job that failed may need more than it had taken by then.
     plans = [_plan(status, budget) if budget and not exit_status else None for status in shown]
     if budget and not any(plans):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -42,26 +41,19 @@ def _report(options: argparse.Namespace) -> int:
         return fail("report", "--list shows every run, so it takes neither --run nor --html")
     try:
         recordings = read_logs(options.paths, notes)
-        job = [] if options.list else choose_job(recordings, options.run, notes)
+        job, remarks, hints = ([], [], []) if options.list else choose_job(recordings, options.run)
     except LogError as error:
         return fail("report", str(error))
+    notes += remarks
     if options.html:
-        if problem := html_problem(options.html) or write_html(
-            options.html, page.render(job, others=_for_a_reader(notes))
-        ):
+        if problem := html_problem(options.html) or write_html(options.html, page.render(job, others=notes)):
             return fail("report", problem)
-        notes.append(f"wrote {options.html}")
+        hints.append(f"wrote {options.html}")
     if options.list:
         runs = listing(recordings)
         show(json.dumps(runs, indent=2) if options.json else listing_text(runs))
     else:
         show(json.dumps(summary.as_data(job), indent=2) if options.json else summary.as_text(job))
-    for note in notes:
+    for note in (*notes, *hints):
         tell("report", note)
     return 0
-
-
-def _for_a_reader(notes: list[str]) -> list[str]:
-    """Returns the notes without their hints for a shell, which a saved page's reader may not have."""
-    hints = ("; pass another's files", "; choose another with --run")
-    return [re.split("|".join(hints), note)[0] for note in notes if not note.startswith("--list")]

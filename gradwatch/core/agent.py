@@ -33,19 +33,9 @@ from gradwatch.patches import hooks
 from gradwatch.patches.threads import training_threads
 from gradwatch.profiles import Peak
 from gradwatch.read.modules import named_modules, unwrap_compiled
-from gradwatch.records import (
-    Crash,
-    Ending,
-    Identity,
-    Repair,
-    ShapeChange,
-    Status,
-    StepRecord,
-    Trained,
-    Verdict,
-    verdict_of,
-)
+from gradwatch.records import Crash, Repair, ShapeChange, StepRecord
 from gradwatch.run import Run
+from gradwatch.status import Ending, Identity, Status, Trained, Verdict, verdict_of
 from gradwatch.support import masking, messages, notebooks, pytest_runs
 from gradwatch.support.wording import printable
 from gradwatch.support.worker import start_thread

@@ -193,7 +193,7 @@ class Checks(Listener):
             place = "the host" if history.device == "cpu" else history.device
             growth = _growth(history)
             if growth and not self._has_cap(history):
-                return Check("unchecked", f"too early to tell: the floor on {place} has risen by {size(growth)}")
+                return Check("unchecked", f"too early to tell: memory on {place} has risen by {size(growth)}")
             trend = "rises under a known cap" if growth else "shows no steady rise"
             levels.append(f"{size(history.recent[-1][1])} on {place} {trend}")
         return Check("held", f"{listed(levels)}, as of step {histories[-1].recent[-1][0]:,}")

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradwatch.config import Settings
-from gradwatch.records import Ending, Identity, ShapeChange, Status, StepRecord
+from gradwatch.records import ShapeChange, StepRecord
 from gradwatch.sinks import letters, notifier, pushgateway, runlog, server
+from gradwatch.status import Ending, Identity, Status
 from gradwatch.support.guard import Guard
 from gradwatch.support.worker import start_thread
 

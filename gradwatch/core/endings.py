@@ -13,7 +13,8 @@ from types import FrameType, TracebackType
 from gradwatch.core.crashes import crash_of, handled_error
 from gradwatch.read import frames, last_statement
 from gradwatch.read.frame_locals import variables
-from gradwatch.records import Crash, Ending
+from gradwatch.records import Crash
+from gradwatch.status import Ending
 from gradwatch.support import notebooks, pytest_runs
 from gradwatch.support.exit_hooks import Line
 from gradwatch.support.worker import is_exiting

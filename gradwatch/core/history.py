@@ -5,12 +5,14 @@ import time
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
 from heapq import heappush, heapreplace
-from operator import add
+from itertools import islice
+from operator import add, attrgetter
 from typing import Any, NamedTuple
 
 from gradwatch.events.step import OWN_WORK, seconds_by_phase
 from gradwatch.profiles import PHASES
-from gradwatch.records import Round, ShapeChange, StepRecord
+from gradwatch.records import ShapeChange, StepRecord
+from gradwatch.status import Round
 from gradwatch.support.extremes import Extremes
 from gradwatch.support.locks import reentrant_lock
 
@@ -69,7 +71,9 @@ class History:
         self._stride = 1
         # A heap, so that a stall outlasts the thinning of the timeline.
         self._slowest: list[tuple[float, int, _Row, Fields]] = []
-        self._extremes = Extremes[tuple[_Row, Fields]]()
+        self._extreme_counts = Extremes[tuple[_Row, Fields]]()
+        self._extreme_times = Extremes[tuple[_Row, Fields]]()
+        self._extreme_host = Extremes[tuple[_Row, Fields]]()
         self._samples: Fields = {}
 
     def add(self, step: int, nodes_built: int | None, retained_graphs: int, times: list[float]) -> None:
@@ -130,7 +134,8 @@ class History:
     def timeline(self, known: Container[int] = ()) -> tuple[StepRecord, ...]:
         self.read_rows()
         entries = [*self._timeline, *((row, samples) for _, _, row, samples in tuple(self._slowest))]
-        entries += self._extremes.items()
+        for extremes in (self._extreme_counts, self._extreme_times, self._extreme_host):
+            entries += extremes.items()
         by_step = {row.step: (row, samples) for row, samples in entries if row.step not in known}
         ordered = (by_step[step] for step in sorted(by_step))
         return tuple(_record(row, {**samples, "shape_changes": ()}) for row, samples in ordered)
@@ -178,10 +183,20 @@ class History:
         elif row.seconds > self._slowest[0][0]:
             heapreplace(self._slowest, (row.seconds, step, row, self._samples))
         levels = (retained, nodes_built or 0, *(device.allocated_bytes for device in row.fields.get("devices", ())))
-        self._extremes.add(step, row.fields.get("model"), levels, (row, self._samples))
+        self._extreme_counts.add(step, row.fields.get("model"), levels, (row, self._samples))
+        if fields and (host := fields.get("host")):
+            self._extreme_host.add(step, None, (host.used_bytes,), (row, self._samples))
+        if not step % _STEPS_PER_BATCH:
+            self._keep_extreme_times()
         index, offset = divmod(step - 1, self._stride)
         if self._stride == 1 or offset == _turn(index, row):
             self._add_to_timeline(row)
+
+    def _keep_extreme_times(self) -> None:
+        """No two steps take the same time, so it is much cheaper to look at a whole batch of them at once."""
+        batch = sorted(islice(reversed(self._recent), _STEPS_PER_BATCH), key=attrgetter("seconds"))
+        for row in (batch[0], batch[-1]):
+            self._extreme_times.add(row.step, None, (row.seconds,), (row, self._samples))
 
     def _add_to_timeline(self, row: _Row) -> None:
         timeline = self._timeline

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from gradwatch.records import Identity
+from gradwatch.status import Identity
 from gradwatch.support.wording import printable
 
 # (rank, world size) variables. torchrun comes first: inside a Slurm task or a pod, it is the inner launcher.

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from gradwatch.core import ended_watches, endings, pool_tasks
 from gradwatch.core.crashes import crash_of, handled_error
-from gradwatch.records import Crash, Ending
+from gradwatch.records import Crash
 from gradwatch.sinks import outbox, server
+from gradwatch.status import Ending
 from gradwatch.support import exit_hooks, messages
 from gradwatch.support.guard import Guard
 from gradwatch.support.worker import join_threads

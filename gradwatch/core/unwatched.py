@@ -89,12 +89,12 @@ def repair(only: Unwatched | None, kept: Mapping[str, Mapping[int, Any]] | None,
     if never_attached:
         subjects.append(never_attached)
     if not subjects:
-        say("gradwatch: resync() mended nothing, as it found no model; under GRADWATCH_DISABLE, attach() tells it")
+        say("gradwatch: resync() mended nothing, as it found no model; under GRADWATCH_DISABLE, call attach() first")
     done = resync([(subject, subject.looks) for subject in subjects], kept, copies)
     if never_attached and (left := done.never_held):
         say(
             f"gradwatch: resync() left {names(left)} out of the optimizers, as it cannot tell whether "
-            f"{agree(left, 'it is', 'they are')} new; under GRADWATCH_DISABLE, attach() before the change tells it"
+            f"{agree(left, 'it is', 'they are')} new; under GRADWATCH_DISABLE, call attach() before the change"
         )
     return done
 

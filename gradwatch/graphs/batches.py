@@ -15,6 +15,7 @@ from gradwatch.events.subscriptions import Signal, Subscriptions
 from gradwatch.graphs.counter import Graphs
 from gradwatch.graphs.walks import SHORT_ROLLOUT, Walks
 from gradwatch.read.graph import Mark
+from gradwatch.read.modules import named_modules
 from gradwatch.read.tensors import Node
 
 # A graph made in training mode may be waiting for its backward. It gets this many steps.
@@ -55,7 +56,7 @@ class Batches(Listener):
         self.on_waiting_batch = Signal[[list[Node]]](subscriptions)
         # The marks of batches in training mode, which a backward may yet use.
         self.waiting: deque[weakref.ref[Mark]] = deque(maxlen=4 * FORWARDS_MARKED)
-        # The ids of the modules that sampled steps have called in training mode.
+        # The ids of the modules that sampled steps have called in training mode, and of their parts in that mode.
         self.seen_training: set[int] = set()
         self._graphs = graphs
         self._walks = walks
@@ -93,8 +94,8 @@ class Batches(Listener):
 
     def after_forward(self, step: Step, module: nn.Module, outputs: list[Node]) -> None:
         key = id(module)
-        if module.training and step.sampled:
-            self.seen_training.add(key)
+        if module.training and step.sampled and key not in self.seen_training:
+            self.seen_training.update(id(part) for _, part in named_modules(module) if part.training)
         if not step.has_unusual_calls:
             self._thread.forwards = None
             return  # the recorder has marked it

@@ -130,7 +130,10 @@ class Walks(Listener):
             self._follow_marks(step, backward, totals)
             if not walk.complete:
                 limit = f"the limit is {graph.MOST_NODES:,} nodes"
-                self._guard.say_once("long graph", f"a graph is too long to walk whole ({limit})")
+                self._guard.say_once(
+                    "long graph",
+                    f"a graph is too long to walk whole, so its nodes and saved bytes are not counted ({limit})",
+                )
             self.join(step)
             self.on_any_walk.tell_everyone(step, backward)
             self.on_walk.tell_audience(step, backward)

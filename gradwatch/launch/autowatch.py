@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from gradwatch.config import read_settings
 from gradwatch.core.identity import identify
 from gradwatch.launch.startup.gradwatch_after_torch import AfterTorch
-from gradwatch.records import SEVERITIES, Status
+from gradwatch.records import SEVERITIES
+from gradwatch.status import Status
 from gradwatch.support.guard import Guard
 from gradwatch.support.locks import reentrant_lock
 

@@ -15,9 +15,9 @@ from gradwatch.core import endings, shutdown
 from gradwatch.launch import exit_statuses, stopping, workers
 from gradwatch.launch.autowatch import AutoWatch
 from gradwatch.launch.job import Job
-from gradwatch.records import Ending, verdict_of
 from gradwatch.report.summary import in_brief
 from gradwatch.sinks import letters
+from gradwatch.status import Ending, verdict_of
 from gradwatch.support import messages
 from gradwatch.support.guard import Guard
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from gradwatch.config import switched_on
 from gradwatch.launch.supervisor import Conclude, Supervisor
 from gradwatch.launch.workers import crash_of_exit
-from gradwatch.records import Ending
+from gradwatch.status import Ending
 from gradwatch.support.wording import printable
 
 # The signals with which people and schedulers stop a job, or ask it for a checkpoint.

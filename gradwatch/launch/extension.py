@@ -9,9 +9,10 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.launch.autowatch import AutoWatch
-from gradwatch.records import Finding, Identity
+from gradwatch.records import Finding
 from gradwatch.report import notebook
 from gradwatch.sinks.console import ending_line
+from gradwatch.status import Identity
 from gradwatch.support import markup
 
 if TYPE_CHECKING:

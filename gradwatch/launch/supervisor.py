@@ -20,9 +20,9 @@ from gradwatch.launch import child, stopping, workers
 from gradwatch.launch.autowatch import AutoWatch
 from gradwatch.launch.job import Job
 from gradwatch.launch.siblings import Siblings
-from gradwatch.records import Ending, Status
 from gradwatch.sinks import letters
 from gradwatch.sinks.letters import Letter
+from gradwatch.status import Ending, Status
 from gradwatch.support import job_files
 from gradwatch.support.worker import start_thread
 

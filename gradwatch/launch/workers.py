@@ -16,10 +16,11 @@ import psutil
 from gradwatch.core.endings import STATUS_UNKNOWN
 from gradwatch.launch import exit_statuses
 from gradwatch.launch.exit_statuses import Exit
-from gradwatch.records import Crash, Ending, Status, first_failure
+from gradwatch.records import Crash
 from gradwatch.report.reader import LogError, read_log
 from gradwatch.sinks import letters, runlog
 from gradwatch.sinks.letters import Letter
+from gradwatch.status import Ending, Status, first_failure
 from gradwatch.support.processes import is_alive
 from gradwatch.support.wording import agree, printable, rank_list
 

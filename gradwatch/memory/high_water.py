@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Collection
 from operator import attrgetter
 
-from torch import is_grad_enabled, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from gradwatch.events.listener import Listener
@@ -16,6 +16,7 @@ from gradwatch.memory.readings import Memory
 from gradwatch.model.optimizers import TrackedOptimizer
 from gradwatch.profiles import Peak, Stage
 from gradwatch.read import frames
+from gradwatch.read.evaluation import is_evaluation
 from gradwatch.records import DeviceMemory
 
 _record_of = attrgetter("peak_bytes")
@@ -26,7 +27,7 @@ class HighWater(Listener):
 
     name = "peak"
 
-    def __init__(self, subscriptions: Subscriptions, clock: Clock, memory: Memory, trained: Container[int]) -> None:
+    def __init__(self, subscriptions: Subscriptions, clock: Clock, memory: Memory, trained: Collection[int]) -> None:
         """`trained` has the ids of the modules that have been called in training mode."""
         super().__init__(subscriptions)
         self.is_evaluating = False
@@ -50,12 +51,11 @@ class HighWater(Listener):
 
     def before_call(self, step: Step, module: nn.Module) -> None:
         """Comes before a forward that may begin an evaluation, or end one."""
-        is_scoring = not is_grad_enabled() or (not module.training and id(module) in self._trained)
-        is_evaluation = is_scoring and not (step.forwards and step.training_modules)
-        position = step.locator.find() if is_evaluation else None
-        if (is_evaluation, position) != (self.is_evaluating, self._position):
+        evaluates = not (step.forwards and step.training_modules) and is_evaluation(module, self._trained)
+        position = step.locator.find() if evaluates else None
+        if (evaluates, position) != (self.is_evaluating, self._position):
             self.read(step)
-            self.is_evaluating = is_evaluation
+            self.is_evaluating = evaluates
             self._position = position
 
     def before_step(self, step: Step) -> None:

@@ -62,5 +62,5 @@ class Provenance:
     def notes(self) -> list[str]:
         notes = [str(edit) for edit in self.edits[:3]]
         if self.edit_site and self.seen_at and self.edit_site != self.seen_at:
-            notes.append(f"it shows at {self.seen_at}: {self.seen_at.source}")
+            notes.append(f"it was noticed at {self.seen_at}: {self.seen_at.source}")
         return notes

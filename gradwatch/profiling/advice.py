@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,16 +15,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Adam, AdamW, Optimizer
 
-from gradwatch.module_tree import ModuleProfile, fold, pattern
+from gradwatch.module_tree import fold
 from gradwatch.plans import MOST_HALVINGS, Lever, Outcome
 from gradwatch.profiles import DATA, Advice, Profile
 from gradwatch.profiling.blocks import BlockLog
-from gradwatch.profiling.calls import Call
-from gradwatch.profiling.checkpoint_switch import how_to_checkpoint
+from gradwatch.profiling.checkpoint_advice import best_checkpoint, checkpoint_by_size
 from gradwatch.profiling.trace import Trace
 from gradwatch.profiling.what_if import Edit, Range, WhatIf, is_batch_by_batch
 from gradwatch.read.private import find
-from gradwatch.support.wording import count, names, size
+from gradwatch.support.wording import size
 
 # A saving of less than this share of the peak is not worth a change, nor sure to be measured.
 MIN_SAVING = 0.03
@@ -35,7 +32,6 @@ MIN_SAVING = 0.03
 _MAX_UNCERTAINTY = 0.06
 # A batch may fill this share of the limit. The allocator needs the rest for rounding and fragments.
 _USABLE_SHARE = 0.9
-_KINDS_OF_BLOCK_TRIED = 6
 LOSS_CHUNKS = 8
 # No batch is advised that is more than so many times the one that was measured.
 _FARTHEST_FACTOR = 64
@@ -46,7 +42,7 @@ _COSTS = {"free_gradients": 1, "fused_update": 1, "no_foreach": 1, "loss_in_chun
 _MAX_DATA_SHARE = 0.5
 
 _HALVE_BATCH = (
-    "halve the batch (if you then accumulate over two halves, the gradients stay in memory and take some back)"
+    "halve the batch (if you then accumulate over two halves, the gradients stay in memory, so you save less)"
 )
 _AUTOCAST = "run the forward under torch.autocast, in bfloat16; a loss that is computed outside it needs float32 inputs"
 _FREE_GRADIENTS = (
@@ -67,13 +63,6 @@ class Job:
     graph_pool_bytes: int
     # Hugging Face's Trainer has switches of its own.
     is_under_trainer: bool
-
-
-class _BlockKind(NamedTuple):
-    """The modules of one class that are called at one depth."""
-
-    depth: int
-    module_class: type
 
 
 class _Option(NamedTuple):
@@ -180,20 +169,6 @@ def from_counters(profile: Profile, trace: Trace, job: Job) -> tuple[list[Advice
     return _with_largest_batch(advice, factor, trace, job)
 
 
-def checkpoint_by_size(modules: Sequence[ModuleProfile], named: Mapping[str, nn.Module]) -> Advice | None:
-    """Advises checkpointing the repeated block that saves most, if that is a quarter of all that is saved."""
-    root = fold(modules)
-    blocks = [branch.total for _, branch in root.descend() if branch.total.count > 1 and branch.children]
-    best = max(blocks, key=lambda block: block.saved_bytes or 0, default=None)
-    if best is None or not best.saved_bytes or 4 * best.saved_bytes < (root.total.saved_bytes or 0):
-        return None
-    example = next((name for name, module in named.items() if name and type(module).__name__ == best.kind), None)
-    if example is None or (how := how_to_checkpoint(named, example)) is None:
-        return None
-    which = f"{_block_names([best.name])} ({count(best.count, 'block')})"
-    return Advice("checkpoint", f"checkpoint {which}, whose activations take {size(best.saved_bytes)}, {how}")
-
-
 def waiting_for_data(seconds: Sequence[float | None]) -> list[Advice]:
     """Advises on a job that mostly waits for data. `seconds` are by phase, from a clock that follows the work."""
     share = (seconds[DATA] or 0) / (sum(filter(None, seconds)) or 1)
@@ -210,7 +185,7 @@ def _options(what_if: WhatIf, trace: Trace, job: Job) -> Iterator[_Option]:
     def option(advice: Advice, edit: Edit) -> _Option:
         return _Option(Lever(advice.kind, advice.text, _COSTS[advice.kind], advice.modules), edit)
 
-    if checkpoint := _best_checkpoint(what_if, trace, job):
+    if checkpoint := best_checkpoint(what_if, trace, dict(job.modules)):
         yield option(*checkpoint)
     if chunks := _loss_in_chunks(what_if, trace, job):
         yield option(*chunks)
@@ -239,7 +214,7 @@ def _loss_in_chunks(what_if: WhatIf, trace: Trace, job: Job) -> tuple[Advice, Ed
         "chunk under torch.utils.checkpoint, use_reentrant=False"
     )
     if job.is_under_trainer:
-        text += "; use_liger_kernel=True does the like for the models that it knows"
+        text += "; use_liger_kernel=True does this for the models that it supports"
     return (Advice("loss_in_chunks", text, modules=(name,)), edit) if edit else None
 
 
@@ -289,78 +264,6 @@ def _with_largest_batch(
         text += "with room to spare, and its profile would show the largest; "
     text += f"this one is taken to be {batch:,}, from an input of shape {trace.calls.first_shape}"
     return [*advice, Advice("largest_batch", text)], largest
-
-
-def _best_checkpoint(what_if: WhatIf, trace: Trace, job: Job) -> tuple[Advice, Edit] | None:
-    """Chooses the modules to checkpoint: all those of one class at one depth.
-
-    It prefers few large blocks, if they save nearly as much as many small ones.
-    """
-    modules = {id(module): (name, module) for name, module in job.modules}
-    calls_by_kind, saved_bytes = _calls_by_kind(trace, modules)
-    named = dict(job.modules)
-    instructions = {}
-    for kind, calls in calls_by_kind.items():
-        first_name, _ = modules[calls[0].module]
-        instructions[kind] = how_to_checkpoint(named, first_name)
-        # The second forward of a block that works in place would find its input changed.
-        if instructions[kind] is None or any(call.works_in_place for call in calls):
-            del saved_bytes[kind]
-    edits = {
-        kind: what_if.checkpointed(calls_by_kind[kind])
-        for kind, total in saved_bytes.most_common(_KINDS_OF_BLOCK_TRIED)
-        if total
-    }
-    if not edits:
-        return None
-    savings = {kind: what_if.peak - what_if.peak_after([edit]).high for kind, edit in edits.items()}
-    most = max(savings.values())
-    nearly_best = [kind for kind, saving in savings.items() if saving >= most - 0.1 * abs(most)]
-    chosen = min(nearly_best, key=lambda kind: kind.depth)
-    return _checkpoint_advice(modules, calls_by_kind[chosen], instructions[chosen]), edits[chosen]
-
-
-def _calls_by_kind(
-    trace: Trace, modules: Mapping[int, tuple[str, nn.Module]]
-) -> tuple[dict[_BlockKind, list[Call]], Counter[_BlockKind]]:
-    """Groups the calls that could be checkpointed, and sums the bytes that were first saved inside each group."""
-    storages = sorted((saved.first, saved.bytes) for graph in trace.graphs for saved in graph.saved)
-    running_total = [0, *itertools.accumulate(saved_bytes for _, saved_bytes in storages)]
-
-    def saved_before(date: int) -> int:
-        return running_total[bisect_left(storages, (date,))]
-
-    calls_by_kind: dict[_BlockKind, list[Call]] = {}
-    saved_bytes = Counter[_BlockKind]()
-    for call in trace.calls.listed:
-        name, module = modules.get(call.module, ("", None))
-        if name and module is not None and call.end and (call.has_calls or module._parameters):
-            kind = _BlockKind(call.depth, type(module))
-            calls_by_kind.setdefault(kind, []).append(call)
-            saved_bytes[kind] += saved_before(call.end.date) - saved_before(call.start.date)
-    return calls_by_kind, saved_bytes
-
-
-def _checkpoint_advice(modules: Mapping[int, tuple[str, nn.Module]], calls: Sequence[Call], how: str | None) -> Advice:
-    blocks = list(dict.fromkeys(modules[call.module][0] for call in calls))
-    _, example = modules[calls[0].module]
-    # A pattern such as `layers.*` may stand for the blocks only if it matches no other module.
-    folded = pattern(blocks)
-    matched = (name for name, _ in modules.values() if name and pattern([name, blocks[0], blocks[-1]]) == folded)
-    which = _block_names([folded] if folded and set(matched) <= set(blocks) else blocks)
-    kind = type(example).__name__
-    which += f" ({len(blocks):,} of {kind})" if len(blocks) > 1 else f" ({kind})"
-    text = f"checkpoint {which} {how}; their forward then runs twice"
-    if any(isinstance(part, _BatchNorm) for part in example.modules()):
-        text += ", and their batch norms update their statistics twice"
-    return Advice("checkpoint", text, modules=tuple(blocks[:1000]))
-
-
-def _block_names(blocks: Sequence[str]) -> str:
-    # The layers of a model that is itself a Sequential have numbers for names, which mean little alone.
-    if blocks[0][0] in "*{0123456789":
-        return f"the model's layers {names(blocks)}"
-    return names(blocks)
 
 
 def _can_halve(trace: Trace, job: Job) -> bool:

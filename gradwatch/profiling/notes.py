@@ -77,7 +77,7 @@ def on_peaks(trace: Trace, is_bound: bool, is_replayed: bool, graph_pool_bytes: 
 def on_stages(has_evaluated: bool, is_cut: bool, shapes: Sequence[tuple[int, ...]]) -> Iterator[str]:
     """Yields the notes on what the steps that were profiled do not show of the job. `shapes` are their batches'."""
     if not has_evaluated:
-        yield "no evaluation or generation ran in these steps, and either may need more; `--steps 0` profiles them too"
+        yield "no evaluation or generation ran in these steps, and either may need more memory"
     if is_cut:
         yield "only the start of a long evaluation was measured, so what it keeps of each batch may come to more"
     if len(shapes) > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import add
@@ -34,6 +34,7 @@ from gradwatch.profiling.recording import Recording
 from gradwatch.profiling.schedule import ProfileSchedule
 from gradwatch.profiling.trace import Stretch, Trace
 from gradwatch.read import device_events, frames, gc_pause, graph, node_ages, saved_tensors
+from gradwatch.read.evaluation import is_evaluation
 from gradwatch.read.gradients import gradient_of
 from gradwatch.read.graph import Walk
 from gradwatch.read.tensors import Node, storage_keys
@@ -70,6 +71,7 @@ class Profiler(Listener):
         models: Models,
         memory: Memory,
         walks: Walks,
+        trained: Collection[int],
         phase_totals: Callable[[], Sequence[float]],
     ) -> None:
         super().__init__(subscriptions)
@@ -97,8 +99,7 @@ class Profiler(Listener):
         self._overdue: Sequence[Stretch] = ()
         self._usual_seconds = 0.0
         self.ends_job = False
-        # The ids of the modules that have trained. A teacher or a target has not.
-        self._trained: set[int] = set()
+        self._trained = trained
         self._recording: Trace | None = None
         # For a post-mortem: the trace that the end of the watch broke off, and the calls of the last whole one.
         self._broken_off: Trace | None = None
@@ -166,12 +167,9 @@ class Profiler(Listener):
     def before_forward(self, step: Step, module: nn.Module) -> None:
         """An evaluation that comes before the step's own forward is a stage apart, with a trace of its own."""
         trace = self._thread.trace
-        if module.training:
-            self._trained.add(id(module))
         if trace is None or not trace.wants_peaks or trace.stage == "train":
             return
-        is_student = id(module) in self._trained or not (self._trained or torch.is_grad_enabled())
-        if not module.training and (is_student or trace.evaluation_marks):
+        if is_evaluation(module, self._trained) or (trace.evaluation_marks and not module.training):
             self._evaluation_begins(step, trace)
             return
         if trace.evaluation_marks:

@@ -60,7 +60,7 @@ class Drift:
     # The steps that went each way since the weights were last equal.
     ways: Mapping[Way, int]
     is_local_sgd: bool
-    # Where the optimizer steps, and where a forward last went round the wrapper.
+    # Where the optimizer steps, and where a forward last bypassed the wrapper.
     site: Site | None
     bypass_site: Site | None
     difference: Difference | None

@@ -20,7 +20,8 @@ from gradwatch.ranks.replica import Replica
 from gradwatch.ranks.replicas import Replicas
 from gradwatch.ranks.sharing import Sharing
 from gradwatch.read.tensors import is_distributed
-from gradwatch.records import ONE_RANK, Check, Identity
+from gradwatch.records import ONE_RANK, Check
+from gradwatch.status import Identity
 from gradwatch.support.guard import Guard
 from gradwatch.support.wording import count, listed
 

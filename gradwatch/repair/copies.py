@@ -177,8 +177,8 @@ def plan(user_copy: UserCopy, watched: Sequence[tuple[Models, Survivors]]) -> Co
     candidates = [candidate for models, survivors in watched for candidate in plans_for(user_copy, models, survivors)]
     if not candidates:
         raise ValueError(
-            f"copies has a {type(user_copy).__name__} that is no copy of a watched model, as it is or as it lately "
-            "was. Nothing was changed"
+            f"copies has a {type(user_copy).__name__} that matches no watched model, as it is now or before its "
+            "last changes. Nothing was changed"
         )
     best = min(candidates, key=CopyPlan.distance) if len(candidates) > 1 else candidates[0]
     if best.original is not None:

@@ -52,7 +52,7 @@ def _parameter(name: object, models: Sequence[Mapping[str, Tensor]]) -> Tensor:
     if not matches:
         close = difflib.get_close_matches(str(name), [key for parameters in models for key in parameters], n=1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise ValueError(f"kept names {name!r}, which is no parameter{hint}")
+        raise ValueError(f"kept names {name!r}, which is not a parameter{hint}")
     return matches[0]
 
 

@@ -306,8 +306,8 @@ def _release_from_graphs(tensor: Tensor) -> None:
 def _warn(repair: Repair) -> None:
     if repair.state_reset:
         say(
-            f"gradwatch: resync() reset the optimizer state of {names(repair.state_reset)}, since it could not tell "
-            "which rows survived (kept={name: {dim: indices}} tells it), or that state cannot be cut or grown to fit"
+            f"gradwatch: resync() reset the optimizer state of {names(repair.state_reset)}, since that state cannot "
+            "be cut or grown to fit, or the surviving rows are unknown; to give them, pass kept={name: {dim: indices}}"
         )
     if repair.left_out:
         say(

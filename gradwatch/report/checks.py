@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from gradwatch.kinds import KINDS
-from gradwatch.records import CHECKS, ONE_RANK, Check, CheckName, Finding, Status, first_failure
+from gradwatch.records import CHECKS, ONE_RANK, Check, CheckName, Finding
 from gradwatch.report.merge import NO_LOG, merge_findings
+from gradwatch.status import Status, first_failure
 from gradwatch.support.wording import listed, rank_list
 
 _FINDINGS_NAMED = 3

@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradwatch.report.merge import jobs
 from gradwatch.report.reader import LogError
@@ -15,22 +15,33 @@ from gradwatch.support.wording import date, table
 _RUNS_LISTED = 5
 
 
-def choose_job(recordings: list[Recording], run: str | None, notes: list[str]) -> list[Recording]:
-    """Returns the latest job, or the latest of this name. `notes` gets how to choose another."""
+class Choice(NamedTuple):
+    job: list[Recording]
+    # Which job this is, where there are several.
+    remarks: list[str]
+    # How to choose another in a shell, which the reader of a saved page may not have.
+    hints: list[str]
+
+
+def choose_job(recordings: list[Recording], run: str | None) -> Choice:
+    """Returns the latest job, or the latest of this name."""
     all_jobs = jobs(recordings)
     names = [_name(job) for job in all_jobs]
     if run is not None and run not in names:
         raise LogError(f"no run is named {run!r}; the latest here: {_listed(names)}")
     chosen = names[-1] if run is None else run
     *earlier, latest = [job for job in all_jobs if _name(job) == chosen]
+    choice = Choice(latest, [], [])
     if earlier:
         files = _listed([str(recording.path) for job in earlier for recording in job])
-        notes.append(f"this is the last of {len(earlier) + 1} runs named {chosen}; pass another's files: {files}")
+        choice.remarks.append(f"this is the last of {len(earlier) + 1} runs named {chosen}")
+        choice.hints.append(f"to see an earlier one, pass its files: {files}")
     if run is None and (others := [name for name in names if name != chosen]):
-        notes.append(f"this is the latest run; choose another with --run: {_listed(others)}")
-    if earlier or (run is None and len(all_jobs) > 1):
-        notes.append("--list shows every run, with its date and its verdict")
-    return latest
+        choice.remarks.append("this is the latest run")
+        choice.hints.append(f"choose another with --run: {_listed(others)}")
+    if choice.remarks:
+        choice.hints.append("--list shows every run, with its date and its verdict")
+    return choice
 
 
 def listing(recordings: list[Recording]) -> list[dict[str, Any]]:

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gradwatch.records import SEVERITIES, Finding, Round, ShapeChange, Status, verdict_of
+from gradwatch.records import SEVERITIES, Finding, ShapeChange
 from gradwatch.report.recording import Recording
+from gradwatch.status import Round, Status, verdict_of
 from gradwatch.support.wording import rank_list
 
 # Ranks of one job overlap in time, give or take their hosts' clocks.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradwatch.records import Status
 from gradwatch.report.merge import merge_findings
 from gradwatch.report.summary import caveats, checks_line, outcome, title, updates
+from gradwatch.status import Status
 from gradwatch.support import markup
 from gradwatch.support.markup import escape
 from gradwatch.support.wording import count, printable

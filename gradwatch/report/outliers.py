@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from gradwatch.profiles import BACKWARD, DATA, FORWARD, UPDATE
-from gradwatch.records import Status
+from gradwatch.status import Status
 from gradwatch.support.wording import duration, size
 
 # A rank stands out once it takes this share of a step more than the others, or this share of their memory more.

@@ -10,6 +10,7 @@ import json
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
@@ -26,6 +27,7 @@ from gradwatch.support.extremes import Extremes
 # A chart has this many evenly spaced steps, and besides them so many of the slowest.
 _MOST_POINTS = 1920
 _SLOWEST = 64
+_SERIES_WITH_EXTREMES = ("seconds", "retained_graphs", "nodes_built", "allocated", "host")
 _SCRIPTS = (
     "uPlot.iife.min.js",
     "format.js",
@@ -100,11 +102,13 @@ def _by_model(recording: Recording) -> list[dict[str, Any]]:
 
 
 def _extreme_steps(steps: Sequence[StepRecord]) -> list[StepRecord]:
-    extremes = Extremes[StepRecord]()
+    """Returns the steps in which some series is at its lowest or highest, for each stretch of the run."""
+    by_series = defaultdict[str, Extremes[StepRecord]](Extremes)
     for record in steps:
-        levels = (record.retained_graphs, record.nodes_built, *(device.allocated_bytes for device in record.devices))
-        extremes.add(record.step, record.model, [record.seconds, *(level or 0 for level in levels)], record)
-    return extremes.items()
+        for series, level in (_every_step(record) | _sampled(record)).items():
+            if level is not None and series.partition(" ")[0] in _SERIES_WITH_EXTREMES:
+                by_series[series].add(record.step, record.model, (level,), record)
+    return [record for extremes in by_series.values() for record in extremes.items()]
 
 
 def _columns(recording: Recording, is_whole: bool = True) -> dict[str, list[float | None]]:

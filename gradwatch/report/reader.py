@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from gradwatch.profiles import Profile
-from gradwatch.records import Finding, Identity, Round, ShapeChange, Status, StepRecord, verdict_of
+from gradwatch.records import Finding, ShapeChange, StepRecord
 from gradwatch.report.logformat import FORMAT, VERSION, decode, decode_step
 from gradwatch.report.recording import Recording
+from gradwatch.status import Identity, Round, Status, verdict_of
 from gradwatch.support.wording import count
 
 # A header is short. Reading no further keeps a checkpoint given by mistake out of memory.

@@ -7,7 +7,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gradwatch.records import ShapeChange, Source, Status, StepRecord
+from gradwatch.records import ShapeChange, StepRecord
+from gradwatch.status import Source, Status
 from gradwatch.support import processes
 
 # A process's start time is known only to within this, since it is counted from the machine's boot.

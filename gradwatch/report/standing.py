@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradwatch.records import Finding, Status, verdict_of
+from gradwatch.records import Finding
 from gradwatch.report.merge import merge_findings
 from gradwatch.report.recording import Recording
+from gradwatch.status import Status, verdict_of
 from gradwatch.support.pacing import stalled_seconds
 from gradwatch.support.wording import count, rank_list, span
 

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradwatch.profiles import PHASES, Profile
-from gradwatch.records import SEVERITIES, Check, Finding, Shape, Status, verdict_of
+from gradwatch.records import SEVERITIES, Check, Finding, Shape
 from gradwatch.report.checks import checks_of, in_a_line
 from gradwatch.report.logformat import encode
 from gradwatch.report.merge import MergedChange, MergedFinding, merge_changes, merge_findings, merge_rounds
 from gradwatch.report.outliers import outliers
 from gradwatch.report.recording import Recording
 from gradwatch.report.standing import Standing, standing_of
+from gradwatch.status import Status, verdict_of
 from gradwatch.support.wording import count, date, listed, names, printable, rank_list, size, span, table
 
 _ROUNDS_SHOWN = 8

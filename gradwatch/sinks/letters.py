@@ -13,8 +13,8 @@ import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gradwatch.records import Status
 from gradwatch.report.logformat import decode, encode
+from gradwatch.status import Status
 from gradwatch.support.guard import Guard
 from gradwatch.support.interrupts import pass_on
 from gradwatch.support.processes import is_alive

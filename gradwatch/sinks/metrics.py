@@ -13,8 +13,9 @@ from prometheus_client.core import CollectorRegistry, Metric
 from gradwatch.kinds import KINDS
 from gradwatch.module_tree import fold
 from gradwatch.profiles import PHASES
-from gradwatch.records import Finding, Status
+from gradwatch.records import Finding
 from gradwatch.report.checks import checks_of
+from gradwatch.status import Status
 from gradwatch.support.wording import printable
 
 # Fixed, because newer clients default to a version that Prometheus 2 does not name.

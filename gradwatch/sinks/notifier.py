@@ -10,10 +10,11 @@ import tempfile
 from collections import deque
 
 from gradwatch.config import Settings
-from gradwatch.records import Crash, Finding, Source, at_least
+from gradwatch.records import Crash, Finding, at_least
 from gradwatch.sinks import outbox
 from gradwatch.sinks.console import ending_line
 from gradwatch.sinks.runlog import DEFAULT_FOLDER
+from gradwatch.status import Source
 from gradwatch.support.interrupts import tolerating
 from gradwatch.support.wording import count
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from gradwatch.config import Settings
-from gradwatch.records import Finding, Identity, Source, Status
+from gradwatch.records import Finding
 from gradwatch.sinks.forks import load
+from gradwatch.status import Identity, Source, Status
 from gradwatch.support.guard import Guard
 from gradwatch.support.worker import Worker, start_thread, without_sigpipe
 

@@ -15,9 +15,9 @@ from http import HTTPStatus
 from typing import Any, Protocol
 from urllib.parse import parse_qs, urlsplit
 
-from gradwatch.records import Source
 from gradwatch.sinks.listener import Request, Response, refusal
 from gradwatch.snapshots import Snapshot, ThreadStack
+from gradwatch.status import Source
 
 # A browser lets another site's page send a header of this kind only if the server agrees, which ours never does.
 HEADER = "x-gradwatch"
@@ -75,7 +75,9 @@ class Desk:
             return refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no model is being watched")
         source, answerer = max(watches, key=lambda watch: watch[0].status().last_activity or 0)
         if not answerer.has_budget():
-            return refusal(HTTPStatus.TOO_MANY_REQUESTS, "questions have had their share of this job's time; ask later")
+            return refusal(
+                HTTPStatus.TOO_MANY_REQUESTS, "questions have used up their share of this job's time; ask again later"
+            )
         if address.path == "/inspect/peak":
             return self._ask_for_peak(answerer)
         steps = query.get("steps", "0")

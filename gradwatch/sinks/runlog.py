@@ -15,10 +15,11 @@ from pathlib import Path
 
 from gradwatch.config import Settings
 from gradwatch.profiles import Profile
-from gradwatch.records import Finding, Identity, Round, ShapeChange, Source, Status, StepRecord, at_least, verdict_of
+from gradwatch.records import Finding, ShapeChange, StepRecord, at_least
 from gradwatch.report.checks import checks_of
 from gradwatch.report.logformat import FORMAT, VERSION, encode, encode_step, line
 from gradwatch.sinks import letters
+from gradwatch.status import Identity, Round, Source, Status, verdict_of
 from gradwatch.support.guard import Guard
 from gradwatch.support.interrupts import tolerating
 from gradwatch.support.worker import Worker

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gradwatch.profiles import PHASES
-from gradwatch.records import Status
+from gradwatch.status import Status
 
 _STEP_FIELDS = (
     "nodes_built",

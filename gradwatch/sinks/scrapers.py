@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradwatch.records import Identity
+from gradwatch.status import Identity
 
 LONGEST_WAIT_SECONDS = 20.0
 # A scrape can come late; with this much slack, an interval of 15 s still fits in the longest wait.

@@ -16,13 +16,14 @@ from types import ModuleType
 from typing import NamedTuple
 
 from gradwatch.config import Settings
-from gradwatch.records import Ending, Finding, Identity, Source, Status, verdict_of
+from gradwatch.records import Finding
 from gradwatch.report.recording import Recording, record
 from gradwatch.sinks.discovery import Announcement
 from gradwatch.sinks.forks import load
 from gradwatch.sinks.listener import Listener, Request, Response, refusal
 from gradwatch.sinks.questions import PATHS_OF_QUESTIONS, Answerer, Desk, refusal_of
 from gradwatch.sinks.scrapers import LONGEST_WAIT_SECONDS, Scrapers
+from gradwatch.status import Ending, Identity, Source, Status, verdict_of
 from gradwatch.support import job_files
 from gradwatch.support.guard import Guard
 from gradwatch.support.interrupts import pass_on, tolerating

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 import time
 from collections.abc import Container, Iterable, Sequence
 
@@ -17,8 +18,8 @@ def printable(text: str) -> str:
 
 def size(byte_count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(byte_count) < 1024:
-            decimals = 0 if unit == "B" or abs(byte_count) >= 100 else 1
+        if round(abs(byte_count)) < 1024:
+            decimals = 0 if unit == "B" or abs(byte_count) >= 99.95 else 1
             return f"{byte_count:.{decimals}f} {unit}"
         byte_count /= 1024
     return f"{byte_count:.1f} TiB"
@@ -62,6 +63,11 @@ def names(items: Sequence[str], most: int = 6) -> str:
     if len(items) > most:
         quoted.append(f"{len(items) - most} more")
     return listed(quoted)
+
+
+def wrapped(label: str, text: str) -> list[str]:
+    """Returns the text in lines for a terminal, indented under its label."""
+    return textwrap.wrap(text, 110, initial_indent=label, subsequent_indent=" " * len(label))
 
 
 def listed(items: Sequence[str]) -> str:

@@ -10,11 +10,11 @@ from gradwatch.commands.gate import give_verdict
 from gradwatch.config import Settings
 from gradwatch.core import listeners
 from gradwatch.core.findings import MOST_FINDINGS, Findings
-from gradwatch.records import Ending
 from gradwatch.report import summary
 from gradwatch.report.reader import read_logs
 from gradwatch.rules.base import Rule
 from gradwatch.rules.leaks import hook_leak
+from gradwatch.status import Ending
 from gradwatch.support import messages
 from gradwatch.testing import expect_healthy
 

@@ -13,5 +13,5 @@ def test_a_leak_keeps_its_name_and_size_once_only_some_graphs_are_marked(monkeyp
         total += step(model, opt)
     finding = expect(watch, True, "graph_leak", "total", "total +=")
     assert finding.resolved_step is None
-    assert int(finding.notes[0].split()[0]) == pytest.approx(9, rel=0.5)
+    assert int(finding.notes[0].split()[3]) == pytest.approx(9, rel=0.5)
     assert watch.latest.retained_graphs == pytest.approx(2500, rel=0.5)

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradwatch
 from benchmarks import plans
@@ -63,8 +64,29 @@ def test_an_evaluation_that_builds_graphs_is_told_so(watched):
     assert (profile.stages[0].stage, kinds(profile)) == ("evaluate", ["no_grad"])
 
 
-def test_a_teacher_is_part_of_the_training():
-    student, teacher = nn.Linear(4, 4), nn.Linear(4, 4).eval()
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("part", ["", "body"])
+def test_an_evaluation_needs_no_eval_mode_and_may_call_only_a_part(watched, mode, part):
+    def evaluate():
+        with mode():
+            watched[0].get_submodule(part)(torch.ones(2**16, 6))
+
+    profile = profile_after(watched, evaluate)
+    assert (profile.stages[0].stage, kinds(profile)[0]) == ("evaluate", "evaluation_batch")
+
+
+def test_a_reentrant_checkpoint_around_the_model_is_part_of_the_training(watched):
+    model, opt, watch = watched
+    for _ in range(3):
+        watch.profile_next_step()
+        checkpoint(model, torch.ones(999, 6, requires_grad=True), use_reentrant=True).mean().backward()
+        opt.step()
+    assert {peak.stage for peak in watch.profile.stages} == {"train", "other"}
+
+
+@pytest.mark.parametrize("is_in_training_mode", [False, True])
+def test_a_teacher_is_part_of_the_training(is_in_training_mode):
+    student, teacher = nn.Linear(4, 4), nn.Linear(4, 4).train(is_in_training_mode)
     opt = torch.optim.SGD(student.parameters(), lr=0.1)
     watch = gradwatch.attach([student, teacher], opt)
     for _ in range(3):
@@ -131,7 +153,7 @@ OUTCOMES = [
 def test_a_plan_takes_the_cheapest_changes_that_make_every_stage_fit(budget, moves, fits):
     plan = make_plan(budget, {"train": 1000, "evaluate": 700}, LEVERS, OUTCOMES)
     assert ([(move.lever.kind, move.peak_bytes) for move in plan.moves], plan.fits) == (moves, fits)
-    assert ("no changes" in str(plan)) != fits
+    assert ("no change with" in str(plan)) != fits
 
 
 def test_a_heavy_block_has_a_row_and_small_ones_share_one():

@@ -14,7 +14,7 @@ def test_a_graph_a_million_nodes_deep(watched, caplog):
     opt.step()
     assert watch.latest.nodes_built > 1_000_000
     assert watch.latest.graph_nodes is None
-    assert "too long to walk whole (the limit is 24,000 nodes)" in caplog.text
+    assert "so its nodes and saved bytes are not counted (the limit is 24,000 nodes)" in caplog.text
     assert not watch.findings
 
 

@@ -82,9 +82,9 @@ def test_each_target_network_follows_its_own_critic():
     ("make", "error", "message"),
     [
         (lambda model: ["ema"], TypeError, "not str"),
-        (lambda model: [nn.Linear(2, 2, bias=False)], ValueError, "no copy of a watched model"),
-        (lambda model: [model], ValueError, "no copy of a watched model"),
-        (lambda model: [list(model.parameters())], ValueError, "no copy of a watched model"),
+        (lambda model: [nn.Linear(2, 2, bias=False)], ValueError, "matches no watched model"),
+        (lambda model: [model], ValueError, "matches no watched model"),
+        (lambda model: [list(model.parameters())], ValueError, "matches no watched model"),
     ],
 )
 def test_what_is_no_copy_is_refused_before_any_change(watched, make, error, message):

@@ -4,8 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from gradwatch.config import Settings
-from gradwatch.records import DeviceMemory, Finding, HostMemory, Identity, MemoryUse, ShapeChange, Status, StepRecord
+from gradwatch.records import DeviceMemory, Finding, HostMemory, MemoryUse, ShapeChange, StepRecord
 from gradwatch.sinks.runlog import RunLog
+from gradwatch.status import Identity, Status
 from gradwatch.support.guard import Guard
 
 VERSION_1 = Path(__file__).with_name("version1.jsonl")

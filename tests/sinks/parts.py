@@ -17,12 +17,11 @@ from gradwatch.records import (
     Forecast,
     GpuReading,
     HostMemory,
-    Identity,
     MemoryCategory,
     MemoryUse,
-    Status,
     StepRecord,
 )
+from gradwatch.status import Identity, Status
 
 AWKWARD = 'a "b"\\\nç/模型'
 AWKWARD_LABEL = AWKWARD.replace("\n", "\\n")

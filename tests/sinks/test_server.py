@@ -9,9 +9,10 @@ import pytest
 
 import gradwatch
 from gradwatch.config import Settings
-from gradwatch.records import Crash, Ending
+from gradwatch.records import Crash
 from gradwatch.sinks import listener, scrapers, server
 from gradwatch.sinks.server import Endpoint
+from gradwatch.status import Ending
 from gradwatch.support.guard import Guard
 from tests.kit import mlp
 from tests.sinks.parts import AS_PROMETHEUS, Watched, connect, exchange, finding, get, reserve, scrape, values

@@ -17,8 +17,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch.records import Status
 from gradwatch.report.reader import read_logs
+from gradwatch.status import Status
 from tests.support import ROOT
 from tests.system.scripts import RUN, TIMEOUT_SECONDS, environment
 

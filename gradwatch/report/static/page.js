@@ -183,7 +183,7 @@ function showWatch() {
   const columns = (part ?? watch).columns;
   const [drawnSteps, steps] = [(columns.seconds ?? []).filter((value) => value != null).length, part?.updates ?? watch.steps];
   byId("thinned").hidden = drawnSteps >= steps;
-  byId("thinned").textContent = `${whole(drawnSteps)} of ${whole(steps)} steps are drawn: evenly spaced ones, the slowest, and those with the fewest and most graphs, nodes and device memory in each stretch.`;
+  byId("thinned").textContent = `${whole(drawnSteps)} of ${whole(steps)} steps are drawn: evenly spaced ones, and in each stretch those with the lowest and highest time, memory, graphs and nodes.`;
   charts.show({ ...watch, columns });
   byId("footer").textContent = `Prometheus knows this watch as model="${watch.model}"${watch.host ? `, on ${watch.host}` : ""}. Watching cost ${duration(watch.overhead_seconds)} in all.`;
 }

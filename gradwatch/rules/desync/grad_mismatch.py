@@ -23,7 +23,7 @@ KIND = Kind(
     ),
     before="layer.weight.data = layer.weight.data[keep]",
     after="layer.weight.data = layer.weight.data[keep]\nlayer.weight.grad = None",
-    false_alarms="None known. A gradient that is dropped before the next backward is not reported.",
+    false_alarms="None known.",
 )
 
 

@@ -21,9 +21,8 @@ KIND = Kind(
     family="desync",
     summary="A backward runs into a graph that an earlier one freed",
     meaning=(
-        "Part of this graph was built before the last backward, which freed it: a state carried between steps, a "
-        "tensor computed once outside the loop, a list that is never emptied, a trunk shared by two losses, or a "
-        "tensor that a reentrant checkpoint reads without taking it as an input."
+        "Part of this graph was built before the last backward, which freed it. Often that is a state carried between "
+        "steps, a tensor computed once outside the loop, or a trunk shared by two losses."
     ),
     harm=(
         'Backward fails with "Trying to backward through the graph a second time". Its advice, `retain_graph=True`, '
@@ -86,7 +85,7 @@ _CAUSE_AND_FIX: dict[Form, tuple[str, str]] = {
         "compute {path} again before each backward: the forward belongs inside the loop",
     ),
     "masked": (
-        "is masked only when its layer is called, and the layer is not: it dates from before an earlier backward",
+        "still has the graph of an earlier step: pruning renews it only when its layer is called, and it is not",
         "set it to {path}_orig * {path}_mask before each forward, or mask it with torch.nn.utils.parametrize",
     ),
     "adversary": (
@@ -102,7 +101,7 @@ _CAUSE_AND_FIX: dict[Form, tuple[str, str]] = {
         "add the losses and call backward() once, or pass retain_graph=True to {earlier}",
     ),
     "nested": (
-        "had its graph freed by a nested backward, such as a reentrant checkpoint runs",
+        "had its graph freed by a nested backward, as in a reentrant checkpoint",
         "pass {path} to the checkpoint or Function as an input, so that the inner backward stops there; or use "
         "checkpoint(..., use_reentrant=False); or pass retain_graph=True to the inner backward",
     ),

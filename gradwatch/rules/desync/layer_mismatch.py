@@ -21,8 +21,8 @@ KIND = Kind(
     family="desync",
     summary="A buffer, mask, bias or neighbouring layer was left at the old size",
     meaning=(
-        "Some tensors were pruned or grown, and others that share that dimension were not. It is critical when a "
-        "forward fails on it, and a warning when forward passes but a per-unit buffer of the same layer was left."
+        "Some tensors were pruned or grown, and others that share that dimension were not. It is critical if a "
+        "forward fails on it."
     ),
     harm="The forward, or your own bookkeeping, fails with a size error that names no layer.",
     before="norm.weight.data = norm.weight.data[keep]\nnorm.bias.data = norm.bias.data[keep]",
@@ -232,7 +232,7 @@ def _finding(leftovers: Sequence[Leftover], failed_layer: str | None, provenance
     return KIND.finding(
         "warning" if failed_layer is None else "critical",
         first.name,
-        f"{names(left)} {agree(left, 'was', 'were')} left at size {first.old_size} when the rest went to "
+        f"{names(left)} {agree(left, 'was', 'were')} left at size {first.old_size} when the rest were resized to "
         f"{first.new_size}",
         fix=f"resize {names(left)} too, with the same indices; then call gradwatch.resync()",
         site=provenance.site,
@@ -243,5 +243,5 @@ def _finding(leftovers: Sequence[Leftover], failed_layer: str | None, provenance
 def _finding_without_tensor(failed_layer: str, provenance: Provenance) -> Finding:
     """Describes a forward that fails on a changed size which no tensor still has, as after a flatten."""
     message = f"`{failed_layer}` no longer fits the layers around it"
-    fix = "resize it to match, and any size that its forward spells out; then call gradwatch.resync()"
+    fix = "resize it to match, and any size that is hard-coded in its forward; then call gradwatch.resync()"
     return KIND.finding("critical", failed_layer, message, fix=fix, site=provenance.site, notes=provenance.notes())

@@ -18,10 +18,9 @@ KIND = Kind(
     family="desync",
     summary="Weights that were zeroed come back",
     meaning=(
-        "A weight had a share of exact zeros, and lost most of them. Masking the gradient is not enough: momentum "
-        "moves the weights too. Values are read on some steps and after an evaluation, so other zeros that last "
-        "for a single step can be missed unless `sample_every=1`. After `prune.remove` it is info, and so it is for "
-        "zeros from before the first step, which are an initialisation unless something held them."
+        "Weights that were pruned to zero have come back. Masking the gradient is not enough, since momentum moves "
+        "the weights too. It is only info after `prune.remove`, and for zeros that were an initialisation. Zeros that "
+        "last for a single step can be missed unless `sample_every=1`."
     ),
     harm="The model that you believe to be sparse is dense again.",
     before="weight.grad.mul_(mask)\noptimizer.step()",

@@ -15,18 +15,16 @@ KIND = Kind(
     family="desync",
     summary="The ranks' copies of a weight differ, or their gradients are not averaged",
     meaning=(
-        "Under DistributedDataParallel, a trainable parameter has other bits on this rank than on the next. The "
-        "wrapper averages gradients and never weights, so they stay apart. The finding gives the cause where it "
-        "shows: a forward that goes round the wrapper, a write, a rate or optimizer state on one rank only, or a "
-        "cut that the ranks made differently. Ranks that step under `no_sync()` get 1,024 steps, or until the run "
-        "ends, to average their weights; then it is a warning."
+        "Under DistributedDataParallel, a trainable parameter differs between ranks. The wrapper averages gradients "
+        "but never weights, so they stay apart. Usually the forward bypasses the wrapper, or a mask, a learning rate "
+        "or a cut differs between the ranks."
     ),
-    harm="Each rank trains its own model on gradients that belong to none, and the checkpoint holds just one of them.",
+    harm="Each rank trains its own model, and the checkpoint holds just one of them.",
     before="if rank == 0:\n    weight.data.mul_(mask)",
     after="dist.broadcast(mask, src=0)\nweight.data.mul_(mask)",
     false_alarms=(
-        "Schemes whose ranks are never exactly equal, such as asynchronous averaging. Local SGD, buffers, frozen "
-        "parameters and those that the wrapper ignores are left alone. It is withdrawn if the weights become equal."
+        "Schemes whose ranks are never exactly equal, such as asynchronous averaging. Local SGD gets 1,024 steps to "
+        "average its weights. The finding is withdrawn if they become equal."
     ),
     check="replicas",
 )
@@ -104,7 +102,8 @@ class ReplicaDrift(Rule):
         if difference and difference.is_rounding and not any(drift.ways.get(way) for way in ("no_sync", "bypassed")):
             severity = "info"
             cause = _Cause(
-                "so far by little more than rounding", "nothing, if the ranks' devices are of different kinds"
+                "so far by little more than rounding",
+                "no change is needed if the ranks' devices are of different kinds",
             )
         notes = [f"{since} differed after step {drift.first_step:,}"]
         message = f"{message}: {cause.text}"
@@ -116,7 +115,7 @@ def _of_bypass(replica: Replica, bypass: Bypass) -> Finding:
     return KIND.finding(
         "critical",
         weights[0],
-        f"the gradients of {names(weights)} are not averaged: the forward goes round the DDP wrapper",
+        f"the gradients of {names(weights)} are not averaged: the forward bypasses the DDP wrapper",
         fix=_FIX_BYPASS,
         site=bypass.site,
         notes=[f"there has been no collective since step {bypass.first_step:,}"],
@@ -125,7 +124,7 @@ def _of_bypass(replica: Replica, bypass: Bypass) -> Finding:
 
 def _cause_of(drift: Drift, rank: int) -> _Cause:
     if steps := drift.ways.get("bypassed"):
-        return _Cause(f"the forward of {count(steps, 'step')} went round the wrapper", _FIX_BYPASS, drift.bypass_site)
+        return _Cause(f"the forward of {count(steps, 'step')} bypassed the wrapper", _FIX_BYPASS, drift.bypass_site)
     if steps := drift.ways.get("no_sync"):
         fix = "leave `no_sync()` for the last forward and backward before each step, or average the weights"
         return _Cause(f"the last backward of {count(steps, 'step')} ran under `no_sync()`", fix)
@@ -170,7 +169,7 @@ def _cause_in(difference: Difference, rank: int, other_rank: int) -> _Cause | No
         fix = "wrap the model again after you replace or unfreeze a parameter, and change gradients alike on all ranks"
         return _Cause("their gradients differ at the step, so they were not averaged, or were changed after that", fix)
     if all(writers.values()):
-        fix = "work the mask out on one rank, and `dist.broadcast` it"
+        fix = "compute the mask on one rank, and `dist.broadcast` it"
         return _Cause("each rank writes its own values to them between steps", fix, own.writer)
     if own.state != other.state:
         fix = "load, reset and cut the optimizer's state alike on all ranks"

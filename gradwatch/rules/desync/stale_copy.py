@@ -28,9 +28,9 @@ KIND = Kind(
     family="desync",
     summary="An average, a target, a cached list or a cached cast no longer follows the weights",
     meaning=(
-        "A copy of the model kept its old layers or shapes, and is still being written to. Or gradient clipping is "
-        "given a list of parameters that the model has dropped. Or, which is critical, each forward uses a cast of the "
-        "weights from before the last updates, as when one `autocast` block spans many steps."
+        "A copy of the model kept its old layers or shapes, and is still being updated. Or gradient clipping is given "
+        "parameters that the model has dropped. Or each forward uses an old cast of the weights, as when one "
+        "`autocast` block spans many steps."
     ),
     harm="The average mixes the wrong layers, gradients go unclipped, or the loss stays flat.",
     before="del model.blocks[3]\ngradwatch.resync()",

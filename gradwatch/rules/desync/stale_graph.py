@@ -1,4 +1,4 @@
-"""An old graph pins a parameter's former shape."""
+"""An old graph still expects a parameter's old shape."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from gradwatch.support.wording import agree, names
 KIND = Kind(
     "stale_graph",
     family="desync",
-    summary="An old graph pins a parameter's former shape",
+    summary="An old graph still expects a parameter's old shape",
     meaning=(
         "A parameter was resized through `.data` while a graph that uses it was alive, often the last step's loss. "
         "Autograd keeps one node for each parameter while any graph needs it, and that node remembers the old shape."
@@ -118,6 +118,6 @@ def _finding(misfits: Sequence[Misfit], holders: Sequence[str], replicated: bool
     elif holders:
         fix = f"call gradwatch.resync() after resizing, or `del {', '.join(holders[:6])}` before the next forward"
     kept = f", kept alive by {names(holders)}," if holders and not replicated else ""
-    message = f"an old graph{kept} pins the former {agree(parameters, 'shape', 'shapes')} of {names(parameters)}"
+    message = f"an old graph{kept} still expects the old {agree(parameters, 'shape', 'shapes')} of {names(parameters)}"
     notes += provenance.notes()
     return KIND.finding("critical", first.name, message, fix=fix, site=provenance.site, notes=notes)

@@ -20,14 +20,10 @@ KIND = Kind(
     check="updates",
     summary="The optimizer holds tensors that the model no longer uses",
     meaning=(
-        "Parameters were replaced after the optimizer was built: by pruning, by a new head, or by copying the model "
-        "and the optimizer apart. Or the optimizer has one model and the forward runs another, as after a resume. It "
-        "is info if nothing that should train is left out."
+        "Parameters were replaced after the optimizer was built, as by pruning or a new head. Or the optimizer has "
+        "one model while the forward runs another, as after a resume."
     ),
-    harm=(
-        "Nothing raises. The new parameters never learn, and `zero_grad()` no longer clears their gradients. Slices of "
-        "the old tensors are pushed along by those tensors' last gradient for ever."
-    ),
+    harm="Nothing raises. The new parameters never learn, and `zero_grad()` no longer clears their gradients.",
     before="model.head = nn.Linear(512, classes)",
     after="model.head = nn.Linear(512, classes)\ngradwatch.resync()",
     false_alarms="None known. Master copies, which are given the model's gradients, are recognised.",

@@ -17,9 +17,8 @@ KIND = Kind(
     family="desync",
     summary="The schedule drives an optimizer or a group that no longer steps",
     meaning=(
-        "The optimizer was rebuilt and its scheduler was not, or new parameters went into a group that the schedule "
-        "leaves alone. The rate that trains stands still, while the old one has changed twice in 32 steps or more; or "
-        "once, if only the scheduler still holds that optimizer."
+        "The optimizer was rebuilt and its scheduler was not, or new parameters went into a group that the scheduler "
+        "leaves alone."
     ),
     harm="Training stays at one rate to the end, while the log shows the schedule that you meant.",
     before="optimizer = AdamW(model.parameters())  # after pruning",
@@ -149,7 +148,7 @@ class StaleScheduler(Rule):
             message = f"{who} drives an optimizer that no longer steps"
             fix = "give the schedule the new optimizer, or keep the old one and mend it with gradwatch.resync()"
         message += f", so {new.title} stays at a rate of {idle.rates[1]:.3g}"
-        notes = [f"that has been so since step {idle.since:,}"]
+        notes = [f"the rate has not changed since step {idle.since:,}"]
         return KIND.finding("warning", subject, message, fix=fix, site=site, notes=notes)
 
     def _publish(self) -> None:

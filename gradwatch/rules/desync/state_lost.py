@@ -21,11 +21,14 @@ KIND = Kind(
     family="desync",
     summary="Optimizer state is dropped, orphaned or on the wrong parameter",
     meaning=(
-        "For 32 steps the optimizer began each one with no state, as when it is built inside the loop. Or a parameter "
-        "was swapped in its group and its state stayed under the old tensor. Or a checkpoint's state, which is loaded "
-        "by position, went to other parameters of the same shape: the save, its names or a mask shows that."
+        "The optimizer begins every step with no state, as when it is built inside the loop. Or a parameter was "
+        "swapped and its state stayed behind. Or a checkpoint's state, which is loaded by position, went to the wrong "
+        "parameters."
     ),
-    harm="Adam without its moments moves each weight by the full rate. With another's, its first steps are wrong.",
+    harm=(
+        "Adam without its moments moves each weight by the full learning rate. With the wrong ones, its first steps "
+        "are wrong."
+    ),
     before="for batch in loader:\n    optimizer = Adam(model.parameters())\n    ...",
     after="optimizer = Adam(model.parameters())\nfor batch in loader:\n    ...",
     false_alarms="A fresh optimizer for each single step on purpose. Plain SGD has no state to lose.",
@@ -235,5 +238,5 @@ def _swap_finding(optimizer: str, swaps: Sequence[tuple[str, str]], site: Site |
     if rest:
         message += f"; likewise {names([name for name, _ in rest])}"
     notes = ["state is loaded by position, and the saved optimizer had its parameters in another order"]
-    fix = "build the optimizer where the run that saved it did: before or after the masks and new layers"
+    fix = "build the optimizer at the same point as the saving run did, either before or after masks and new layers"
     return KIND.finding("warning", first, message, fix=fix, site=site, notes=notes)

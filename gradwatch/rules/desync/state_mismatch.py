@@ -27,10 +27,7 @@ KIND = Kind(
     harm='The step fails with "The size of tensor a must match the size of tensor b"; a fused one may corrupt memory.',
     before="layer.weight.data = layer.weight.data[keep]",
     after="layer.weight.data = layer.weight.data[keep]\ngradwatch.resync()",
-    false_alarms=(
-        "None known. Factored state, such as Adafactor's, is understood; for optimizers from outside torch.optim, "
-        "only state that has one of the parameter's former shapes is reported."
-    ),
+    false_alarms="None known.",
 )
 
 _MIXED_DEVICES = re.compile(r"same device|two devices|is on \w+(:\d+)?, different from|must be on|should be on", re.I)

@@ -43,11 +43,11 @@ Form = Literal["converted", "container", "plain", "built"]
 
 _CAUSE_AND_FIX: dict[Form, tuple[str, str]] = {
     "converted": (
-        "computed once from a trainable tensor that the module does not have",
+        "not a Parameter, but the result of an operation on one, such as .to() or .float()",
         "convert first and wrap last, as in nn.Parameter(tensor.to(...)), so that the attribute is the Parameter",
     ),
     "container": (
-        "kept in a plain container, which the module does not look into",
+        "kept in a plain list or dict, so model.parameters() leaves it out",
         "use nn.ModuleList, nn.ModuleDict, nn.ParameterList or nn.ParameterDict, before building the optimizer",
     ),
     "plain": (
@@ -237,7 +237,7 @@ class UnregisteredParameter(Rule):
             if id(owner) in watched and any(caller.f_code.co_name == "_call_impl" for caller in frames.stack(outer)):
                 site = frames.site(code.co_filename, outer.f_lineno, code.co_name)
                 variable = _variable_set_at(code.co_filename, outer.f_lineno)
-                self._built[id(parameter)] = f"{variable or 'a layer'} in {type(owner).__name__}", site
+                self._built[id(parameter)] = f"{variable or 'layer'} in {type(owner).__name__}", site
                 return
 
 
@@ -288,5 +288,7 @@ def _tensors_under(value: Any, depth: int = 3) -> Iterator[Tensor]:
 
 def _finding(paths: Sequence[str], form: Form, site: Site | None) -> Finding:
     why, fix = _CAUSE_AND_FIX[form]
-    message = f"{names(paths)} never {agree(paths, 'trains: it is', 'train: each is')} {why}"
+    # A layer that is built in a forward has a path such as "conv in Block".
+    quoted = names([path.replace(" in ", "` in `") for path in paths] if form == "built" else paths)
+    message = f"{quoted} never {agree(paths, 'trains: it is', 'train: each is')} {why}"
     return KIND.finding("critical", paths[0], message, fix=fix, site=site)

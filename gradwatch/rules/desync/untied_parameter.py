@@ -16,14 +16,13 @@ KIND = Kind(
     family="desync",
     summary="Tied weights came apart",
     meaning=(
-        "Several names shared one parameter, and now each has its own: the layers were pruned one by one, or it "
-        "happened in `to_empty()` or `load_state_dict(assign=True)`. It is info if one name kept the original and the "
-        "shape is the same, which is how people untie on purpose."
+        "Several names shared one parameter, and now each has its own. That happens when tied layers are pruned one "
+        "by one, and in `to_empty()` or `load_state_dict(assign=True)`."
     ),
     harm="The halves drift apart, the model is larger than you think, and a loader that ties them again drops one.",
     before="embedding.weight = nn.Parameter(embedding.weight[keep])\nhead.weight = nn.Parameter(head.weight[keep])",
     after="head.weight = embedding.weight = nn.Parameter(embedding.weight[keep])",
-    false_alarms="Untying on purpose in the same move as a change of shape, or with a new parameter for every name.",
+    false_alarms="Untying on purpose. That is only info if one name keeps the original parameter and no shape changes.",
 )
 
 _MAX_TIES_KEPT = 256

@@ -21,9 +21,9 @@ KIND = Kind(
     check="updates",
     summary="A parameter gets gradients and nothing updates it",
     meaning=(
-        "The parameter is in no optimizer, or in one that never steps, and its values do not follow its gradients. "
-        "Often it was unfrozen or added after the optimizer was built. A model in eval mode that is wholly outside the "
-        "optimizers is info, and so is a copy of a model that trains, such as a target network."
+        "The parameter is in no optimizer that steps, and nothing else applies its gradients. Often it was unfrozen "
+        "or added after the optimizer was built. It is only info for a target network, or for a model in eval mode "
+        "that is wholly outside the optimizers."
     ),
     harm="If it should train, it does not. If it should not, its gradients cost time and memory.",
     before="encoder.requires_grad_(True)",
@@ -136,7 +136,9 @@ class UntrackedParameter(Rule):
         responses = self._unmoved.responses if by_hand else self.run.coverage.unstepped.responses
         finding = _finding(idle, holder.title if holder else None, is_fixed, by_hand, how, self._duplicate_optimizers())
         if responses.is_unrelated(idle[0]):
-            finding = replace(finding, notes=(f"`{idle[0]}` moves, but not as its gradients ask", *finding.notes))
+            finding = replace(
+                finding, notes=(f"`{idle[0]}` changes, but not in line with its gradients", *finding.notes)
+            )
         waits = holder is not None and self._may_get_a_turn(holder)
         return _Untracked(idle, finding, step.number, holder, step.number + _STEPS_TO_WAIT_FOR_TURN if waits else 0)
 

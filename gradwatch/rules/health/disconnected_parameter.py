@@ -31,26 +31,25 @@ KIND = Kind(
     check="updates",
     summary="A stepping optimizer holds parameters that no gradient reaches",
     meaning=(
-        "For 32 steps a layer ran in training mode with gradients on, and its graph never reached the loss: it went "
-        "through NumPy, `.item()`, `.detach()` or a reentrant checkpoint with no input that needs a gradient. It is "
-        "critical if no parameter gets a gradient, and then `no_grad`, a frozen model and a missing `backward()` count "
-        "too. A layer whose output the source does not use for the loss, such as a pooler, is info, and so is a copy "
-        "of a model that trains."
+        "A layer runs in training mode, but its graph never reaches the loss. Its output goes through NumPy, "
+        "`.item()` or `.detach()`, or it is in a reentrant checkpoint none of whose inputs needs a gradient. It is "
+        "critical if no parameter gets a gradient, and only info if the loss does not use the layer, as with a "
+        "pooler."
     ),
     harm="Those layers keep their first weights. The loss may still fall, through the layers after them.",
     before="features = torch.from_numpy(standardise(encoder(x).detach().numpy()))",
     after="features = encoder(x)\nfeatures = (features - features.mean(0)) / features.std(0)",
     false_alarms=(
-        "A network that is detached on purpose and left in the optimizer. Freezing it, or running it under "
-        "`no_grad`, ends the finding and saves the work. Layers that do not run, as idle experts, are not reported."
+        "A network that is detached on purpose and left in the optimizer. Freezing it ends the finding, and saves the "
+        "work."
     ),
 )
 
 _ADVICE: dict[Cut, tuple[str, str]] = {
     "tower": (
         "the layers run with gradients on, but their graph is cut before the loss",
-        "keep the way to the loss differentiable: no .numpy(), .item(), .detach(), torch.tensor(...) or argmax on it, "
-        "and rsample() for sample()",
+        "between these layers and the loss, do not use .numpy(), .item(), .detach(), torch.tensor(...) or argmax, "
+        "and use rsample() in place of sample()",
     ),
     "checkpoint": (
         "the layers run in a reentrant checkpoint, which builds no graph when none of its inputs needs a gradient",

@@ -20,8 +20,8 @@ KIND = Kind(
     check="gradients",
     summary="Gradients are never cleared",
     meaning=(
-        "Backward added to a gradient that the last update had already applied, 16 times more often than not. Often "
-        "`zero_grad` lacks its parentheses, stands outside the loop, or is called on another optimizer."
+        "Each backward adds to gradients that the last update has already applied. Often `zero_grad` lacks its "
+        "parentheses, stands outside the loop, or is called on another optimizer."
     ),
     harm="Each update applies the sum of all gradients so far. Training wanders or diverges, and clipping hides it.",
     before="loss.backward()\noptimizer.step()",

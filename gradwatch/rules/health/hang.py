@@ -18,15 +18,14 @@ KIND = Kind(
     family="health",
     summary="Ranks wait in different collectives, or for one that does not come",
     meaning=(
-        "Training has stopped, and the finding gives each rank's line, its collective and its count of steps. It is "
-        "critical where ranks wait in different collectives, or a wait has used four fifths of its timeout. A wait "
-        "for a rank that saves or evaluates is info, and so is a single process that has stalled; those are withdrawn "
-        "when training goes on."
+        "Training has stopped, and the finding gives each rank's line and collective. It is critical if ranks wait in "
+        "different collectives, or a wait nears its timeout. Any other stall is only info, and is withdrawn when "
+        "training goes on."
     ),
     harm="Every GPU of the job stands idle until the timeout, whose error then names a rank that did nothing wrong.",
     before="if not loss.isfinite():  # on this rank alone\n    continue",
     after="bad = (~loss.isfinite()).int()\ndist.all_reduce(bad)\nif bad:  # on all ranks, or on none\n    continue",
-    false_alarms="A save or an evaluation that takes nearly as long as the timeout. Raise that before it takes longer.",
+    false_alarms="A save or an evaluation that takes nearly as long as the timeout. Raise the timeout.",
 )
 
 # A wait nears its timeout at this share of it, and so many seconds before it at the latest.
@@ -46,9 +45,11 @@ _FIX_PATHS = (
 _FIX_BUFFERS = "DDP's forward broadcasts buffers even under no_grad, so evaluate on one rank through `model.module`"
 _FIX_PAIRS = "each rank waits for the other: let one send first and the other receive, or use `batch_isend_irecv`"
 _FIX_GROUPS = "they wait in different process groups: pass the same `group` on every rank, in the same order"
-_FIX_LATE = "see what holds that line up; if it must take this long, raise `timeout` in `init_process_group`"
+_FIX_LATE = "find out why that line takes so long; if it must take this long, raise `timeout` in `init_process_group`"
 _FIX_ABSENT = "look at that rank's log and its machine; `py-spy dump` shows a process that still runs"
-_FIX_NETWORK = "all have come, so look at the network and the devices; NCCL_DEBUG=INFO shows NCCL's side"
+_FIX_NETWORK = (
+    "every rank has reached the collective, so look at the network and the devices; NCCL_DEBUG=INFO shows NCCL's side"
+)
 _FIX_STALL = "if this line should not take so long, see what it waits for; nothing is wrong if it saves or evaluates"
 
 
@@ -209,7 +210,7 @@ def _of_this_process(stall: Stall, severity: Severity) -> Finding:
     are_all_alike = stall.board == {}
     ranks = list(range(stall.size)) if are_all_alike else [stall.rank]
     if stall.board is None:
-        notes.append(f"where the other ranks stand is unknown{f', as {stall.trouble}' if stall.trouble else ''}")
+        notes.append(f"what the other ranks are doing is unknown{f', as {stall.trouble}' if stall.trouble else ''}")
     fix = "find the rank that does not wait here, in the other ranks' logs"
     if are_all_alike:
         fix = _FIX_PAIRS if place.collective.is_point_to_point else _FIX_NETWORK
@@ -250,7 +251,7 @@ def _difference_of_counts(stall: Stall) -> list[str]:
             return [f"their counts differ since step {apart.step:,}, in which {counts}{hint}"]
         if place.steps != own.steps:
             return [f"their counts of steps differ since step {last_step + 1:,} at the latest"]
-        return [f"they part after step {last_step:,}"]
+        return [f"their counts were last equal at step {last_step:,}"]
     return []
 
 

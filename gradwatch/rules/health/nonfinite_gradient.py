@@ -29,10 +29,8 @@ KIND = Kind(
     check="gradients",
     summary="NaN or infinity reaches the weights, or ends the training",
     meaning=(
-        "An update has written NaN or infinity into the weights, or the run stopped at a batch whose loss or gradients "
-        "were not finite. On the CPU the finding gives the step, the layer after which it arose if some layers were "
-        "spared, and the operation if the loss was not finite or the run had just begun. On a device it gives the "
-        "step, soon after the next sample. NaN that is first met in the weights is placed between two steps."
+        "An update has written NaN or infinity into the weights, or the run stopped at a batch that was not finite. "
+        "The finding gives the step, and where it can, the layer and the operation."
     ),
     harm="One step later every weight is NaN, and so is each checkpoint that is saved from then on.",
     before="distance = (a - b).square().sum(1).sqrt()",
@@ -71,7 +69,8 @@ _OVERFLOW_FIX = (
     "lower the learning rate; in float16 Adam's eps rounds to 0, so keep the weights in float32 under autocast"
 )
 _OPERANDS_FIX = (
-    "keep its operands finite, also where torch.where() or a mask discards the result: 0 times infinity is NaN"
+    "keep that operation's inputs finite, even where torch.where() or a mask discards the result: "
+    "0 times infinity is NaN"
 )
 _SEARCH_FIX = (
     "go back to a checkpoint, and run up to that step under torch.autograd.detect_anomaly(), which names the "
@@ -330,13 +329,13 @@ class NonfiniteGradient(Rule):
         if next_weight := self._first_after([parameters[name] for name in bad_weights], trained):
             before = _layer(bad_weights[-1])
             after = _layer(next_weight)
-            notes = [f"`{after}` and all after it were spared, so it arose in the backward between that and `{before}`"]
+            notes = [f"gradients are finite from `{after}` on, so it began in the backward from there to `{before}`"]
             fix = f"look just after `{before}` for a root, a log, a division or a norm at 0, and add a small epsilon"
             return KIND.finding("critical", bad_weights[-1], message, fix=fix, site=site, notes=notes)
         when = f"gone bad since step {self._clean_at:,}" if self._clean_at else "been bad from the start"
         notes = [
-            "every layer has it, so the layer where it began is unknown: the loss was NaN already, clipping spread it, "
-            f"or a weight had {when}"
+            "every layer has NaN, so the layer where it began is unknown: the loss was NaN already, "
+            f"clipping spread it, or a weight had {when}"
         ]
         message = opening + names(bad_weights)
         return KIND.finding("critical", bad_weights[0], message, fix=_SEARCH_FIX, site=site, notes=notes)
@@ -355,8 +354,8 @@ class NonfiniteGradient(Rule):
             message += f"; it came in with the data that `{layer}` or a layer after it was given"
             fix = "check the inputs and targets with isfinite(), and drop or fill in the values that are not"
             return KIND.finding("critical", parameter, message, fix=fix, site=site)
-        where = "forward" if origin.phase == "forward" else "gradient"
-        message += f"; it arose in the {where} of {origin.operation}"
+        where = "forward" if origin.phase == "forward" else "backward"
+        message += f"; it began in the {where}, at the operation whose grad_fn is {origin.operation}"
         if origin.leaves:
             message += f", after `{layer}`"
         fix = next((fix for words, fix in _FIXES_BY_OPERATION.items() if re.search(words, operation)), _OPERANDS_FIX)
@@ -396,5 +395,5 @@ def _found_late(
     else:
         when = f"by step {now:,}"
     message = f"NaN or infinity reached {names(bad_weights)} {when}"
-    notes = ["it was first met in the weights, so no layer is blamed"]
+    notes = ["it was first seen in the weights, so the layer where it began is unknown"]
     return KIND.finding("critical", bad_weights[0], message, fix=_SEARCH_FIX, site=site, notes=notes)

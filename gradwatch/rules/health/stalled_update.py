@@ -25,19 +25,15 @@ KIND = Kind(
     check="updates",
     summary="Backwards go on, and updates do not",
     meaning=(
-        "It is critical when the gradients are cleared between backward and step, 32 times in a row. It is a warning "
-        "when 256 backwards in training mode pass with no update, or the run ends after far more than a step takes, "
-        "because `step()` is never called or a GradScaler skips it; when each step applies only the last of its "
-        "backwards; and when every learning rate has been 0 for 100 "
-        "steps, or has decayed until no weight moves."
+        "Gradients are computed, and then not used. They are cleared before the step, `step()` is never called, a "
+        "GradScaler skips every step, or the learning rate stays at 0."
     ),
     harm="The job takes its full time, and the weights stay as they are.",
     before="loss.backward()\noptimizer.zero_grad()\noptimizer.step()",
     after="optimizer.zero_grad()\nloss.backward()\noptimizer.step()",
     false_alarms=(
-        "A whole first epoch at a rate of 0, or over 256 backwards in training mode that score the weights or add up "
-        "to one step. The finding is withdrawn at the next update. Passes in eval mode, and those for an input's "
-        "gradient, are not counted."
+        "A whole first epoch at a learning rate of 0, or hundreds of backwards in training mode before one step. The "
+        "finding is withdrawn at the next update."
     ),
 )
 
@@ -321,9 +317,7 @@ def _idle_finding(
     fix = _OVERFLOW_FIX
     if rate == 0:
         why = "the learning rate has been 0"
-        fix = (
-            "call step() on the scheduler after each update, and see that its length is that of the run; or set a rate"
-        )
+        fix = "call step() on the scheduler after each update, and check its total number of steps; or set `lr` above 0"
     elif rate:
         why = f"the learning rate has fallen to {rate:.0e}"
         fix = "if the schedule counts epochs, step it once an epoch, not once a batch; or let it decay more slowly"
@@ -352,7 +346,7 @@ def _unapplied_finding(
         fix = _OVERFLOW_FIX
     elif holder:
         message += f": {holder.title} is not being stepped"
-        fix = f"call step() on {holder.title} after backward(), and see that any condition around it comes true"
+        fix = f"call step() on {holder.title} after backward(), and check any `if` around it"
     else:
         fix = "apply the gradients after backward(): in place, to the model's present parameters, at a rate above 0"
     return KIND.finding("warning", parameters[0], message, fix=fix, site=site)

@@ -5,6 +5,7 @@ from gradwatch.graphs.retained import Leak
 from gradwatch.heap.intake import Intake
 from gradwatch.read import graph
 from gradwatch.records import Finding, Kind, Severity, Site
+from gradwatch.rules.leaks.piles import LINE_IS_NO_CAUSE
 from gradwatch.support.wording import agree, count, detaching, listed, names, size
 
 LARGE_BYTES = 100 * 2**20
@@ -83,7 +84,8 @@ def unnamed(kind: Kind, graphs: int, cut_short: bool, site: Site | None) -> Find
     )
     message = f"the graphs of {graphs:,} earlier steps or batches are still alive"
     fix = "find where the loss or an output is summed or stored, and use .item() or .detach() there"
-    return kind.finding("warning", "unknown holder", message, fix=fix, site=site, notes=[why])
+    notes = [why, LINE_IS_NO_CAUSE] if site else [why]
+    return kind.finding("warning", "unknown holder", message, fix=fix, site=site, notes=notes)
 
 
 def _past(graphs: int, validation: bool) -> str:
@@ -92,7 +94,8 @@ def _past(graphs: int, validation: bool) -> str:
 
 def _cost_note(leak: Leak) -> str:
     holding = leak.holding
-    nodes = f"{count(leak.nodes_per_graph, 'more node')} each {'batch' if leak.validation else 'step'}, in host memory"
+    unit = "batch" if leak.validation else "step"
+    nodes = f"each {unit} leaves {count(leak.nodes_per_graph, 'graph node')} in host memory"
     if not graph.READS_SAVED:
         return nodes
     # A loss is a tensor too, but no one would call its four bytes an activation.

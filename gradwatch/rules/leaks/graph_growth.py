@@ -29,10 +29,7 @@ KIND = Kind(
     harm="Every step is slower than the last, memory grows, and gradients include terms from old batches.",
     before="output, state = model(batch, state)\nloss(output).backward(retain_graph=True)",
     after="output, state = model(batch, state.detach())\nloss(output).backward()",
-    false_alarms=(
-        "Stepping the optimizer inside a window of 24 or more steps of backpropagation through time, on purpose. "
-        "Graphs that only get larger, as with longer sequences, are not reported."
-    ),
+    false_alarms="Stepping the optimizer on purpose inside a long window of backpropagation through time.",
 )
 
 # A backward must reach this many earlier steps, so that a shorter window of backpropagation through time passes.

@@ -25,12 +25,7 @@ KIND = Kind(
     family="leak",
     check="graphs",
     summary="Graphs of past steps or validation batches stay alive",
-    meaning=(
-        "A tensor that is part of an autograd graph was summed or stored, and it keeps that whole graph alive. "
-        "It is reported at 32 steps or 16 validation batches, or sooner if the batches hold 100 MiB. Batches in "
-        "training mode count once they hold that much, and are freed with no backward. When a run ends, 8 are "
-        "enough if their number is still rising."
-    ),
+    meaning="A tensor that is part of an autograd graph was summed or stored, and it keeps that whole graph alive.",
     harm=(
         "After a backward only the nodes remain, and host memory creeps up for days. Without a backward, as in "
         "validation, every activation remains too, and the device fills within minutes."
@@ -38,9 +33,8 @@ KIND = Kind(
     before="total += loss",
     after="total += loss.item()",
     false_alarms=(
-        "A rollout whose graphs wait for one backward looks the same if it runs in eval mode, or if other optimizer "
-        "steps happen meanwhile. The finding resolves after that backward, and rollouts of up to twice that length "
-        "are then accepted."
+        "A long rollout whose graphs wait for one backward, if it runs in eval mode or across other steps. The "
+        "finding resolves after that backward."
     ),
 )
 

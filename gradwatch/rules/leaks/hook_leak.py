@@ -14,14 +14,13 @@ KIND = Kind(
     family="leak",
     summary="Hooks or wrappers pile up",
     meaning=(
-        "A hook is registered again and again on a module, a parameter or an optimizer, and never removed. Or "
-        "`forward` or `step` is wrapped again and again. Where a library adds the hooks inside its own training loop "
-        "or forward, the finding names its package and its call, and is info until steps take four times as long."
+        "A hook is registered again and again and never removed, or `forward` or `step` is wrapped again and again. "
+        "If a library does this by itself, the finding names it, and is only info until steps get much slower."
     ),
     harm="Every copy runs on every call, so steps get slower; a hook that changes values is applied many times.",
     before="for batch in loader:\n    layer.register_forward_hook(capture)\n    model(batch)",
     after="for batch in loader:\n    with layer.register_forward_hook(capture):\n        model(batch)",
-    false_alarms="A fixed number of hooks, however large, is not reported: only 16 or more that keep rising.",
+    false_alarms="None known. A fixed number of hooks is not reported, however large it is.",
 )
 
 # A correct program may register any number of hooks once, so there must be this many and they must keep rising.

@@ -19,8 +19,7 @@ KIND = Kind(
     summary="Arrays, objects or loader workers take ever more host memory",
     meaning=(
         "A container gains arrays, strings or other objects step after step, or the DataLoader workers keep growing. "
-        "It is info below 100 MiB over all holders, or under a known cap that fits in memory, as when a preallocated "
-        "buffer is filled. Steady growth past that size is a warning even where no holder is found."
+        "It is only info below 100 MiB, or under a known cap that fits in memory."
     ),
     harm="The kernel, Slurm or Kubernetes kills the job at its limit, with no Python error.",
     before="figure = plt.figure()\nfigure.savefig(path)",
@@ -95,7 +94,7 @@ def _finding(pile: Pile) -> Finding:
     message = f"`{holding.path}` holds {size(holding.bytes)} of host memory{items} {growth_phrase(pile)}"
     fix = limit_advice(pile)
     if pile.items and pile.form != "cache":
-        fix = f"close each item that needs it; {fix}"
+        fix = f"close the items if they are figures, files or the like; {fix}"
     return KIND.finding(severity(pile), holding.path, message, fix=fix, site=holding.site, notes=growth_notes(pile))
 
 

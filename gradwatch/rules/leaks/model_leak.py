@@ -22,17 +22,13 @@ KIND = Kind(
     check="memory",
     summary="The models or optimizers of finished trials stay alive",
     meaning=(
-        "A new model has begun to train, and four or more earlier ones live on unused, with 100 MiB of weights, "
-        "gradients and optimizer state between them. It counts over all watches of the process. It is info under a "
-        "known cap, and where they only wait for the collector."
+        "A new model has begun to train, while several earlier ones live on unused, with their gradients and "
+        "optimizer state."
     ),
     harm="Each fold or trial takes more memory than the last, and a late one fails.",
     before='results.append({"score": score, "model": model, "optimizer": optimizer})',
     after='torch.save(model.state_dict(), path)\nresults.append({"score": score, "path": path})',
-    false_alarms=(
-        "An ensemble that is used only once all its members have trained, and the first round of a large population. "
-        "Models that are called again do not count."
-    ),
+    false_alarms="An ensemble or a population whose members are used only once all of them have trained.",
 )
 
 # A correct program may keep a few finished models, such as the best so far.

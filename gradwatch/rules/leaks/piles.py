@@ -12,6 +12,7 @@ _SEARCHED_NOTE = (
     "searched: your variables on every thread, exit handlers, and a part of the libraries' globals; "
     "not searched: what C and C++ code keep"
 )
+LINE_IS_NO_CAUSE = "the line above is only where the step runs; the line at fault is unknown"
 _CUT_SHORT_NOTE = "the search ran out of time before it had seen all of your variables"
 # Any loop that keeps small things may fragment its heap for a while, so less than this is only info.
 _FRAGMENTED_WARNING_BYTES = 3 * WARNING_BYTES
@@ -21,6 +22,7 @@ _ADVICE_BY_FORM = {
     "cache": "give the cache a maxsize, or remove it",
     "other": "empty or reset it once its contents are used, or keep only the latest part",
 }
+_ADVICE_IF_CAPPED = "it has a limit already: lower that if this is more memory than you can spare"
 
 
 def severity(pile: Pile) -> Severity:
@@ -40,8 +42,8 @@ def growth_phrase(pile: Pile) -> str:
 
 
 def limit_advice(pile: Pile) -> str:
-    advice = _ADVICE_BY_FORM[pile.form]
-    return f"{advice}; likewise the others" if pile.companions else advice
+    advice = _ADVICE_BY_FORM[pile.form] if pile.capped_bytes is None else _ADVICE_IF_CAPPED
+    return f"{advice}; do the same for the others" if pile.companions else advice
 
 
 def without_holder(kind: Kind, remainder: Remainder, here: Site | None) -> Finding:
@@ -53,21 +55,21 @@ def without_holder(kind: Kind, remainder: Remainder, here: Site | None) -> Findi
         f"{subject} has grown by {size(remainder.bytes)} since step {rise.since:,}, {size(rise.bytes_per_step)} a step"
     )
     if remainder.fills_old_pages:
-        fix = "nothing, if all of that buffer fits in memory"
+        fix = "no change is needed if all of that buffer fits in memory"
         return kind.finding("info", subject, f"{message}, as an allocation that already existed is filled", fix=fix)
     if remainder.is_fragmentation:
         message += ", in memory that has been freed, but that malloc can neither use again nor give back"
         fix = (
-            "small things that outlive each step split the freed blocks: keep numbers (.item()) or write into one "
+            "small allocations that outlive each step fragment the heap: keep numbers (.item()) or write into one "
             "preallocated tensor, or start Python with MALLOC_MMAP_THRESHOLD_=65536"
         )
         level: Severity = "warning" if remainder.bytes >= _FRAGMENTED_WARNING_BYTES else "info"
-        return kind.finding(level, subject, message, fix=fix, site=here)
+        return kind.finding(level, subject, message, fix=fix, site=here, notes=[LINE_IS_NO_CAUSE] if here else [])
     site = (keeper and keeper.site) or here
     notes = [_SEARCHED_NOTE if remainder.search_was_complete else _CUT_SHORT_NOTE]
     through = f" through `{keeper.name}`" if keeper and keeper.name else ""
     if keeper and keeper.form == "cycle":
-        state = "is switched off" if remainder.collector_is_off else "has not come round to them"
+        state = "is switched off" if remainder.collector_is_off else "has not collected them yet"
         subject = keeper.name or "reference cycles"
         notes = []
         message += f", in tensors that reference cycles{through} hold; Python's collector {state}"
@@ -78,12 +80,12 @@ def without_holder(kind: Kind, remainder: Remainder, here: Site | None) -> Findi
         message = f"{message}, in tensors that `{keeper.name}` holds"
         fix = "empty it, or stop what adds to it"
     else:
-        message += ", and no variable holds it"
-        if through:
-            message += f"; it is held from outside Python{through}"
+        message += f", held from outside Python{through}" if through else ", and no variable was found that holds it"
         fix = "look at libraries that keep memory in C or C++, such as a running profiler, a decoder or a simulator"
         if remainder.collector_is_off:
             fix = f"Python's collector is switched off: call gc.collect() now and then; else {fix}"
+    if site and site is here:
+        notes.append(LINE_IS_NO_CAUSE)
     return kind.finding("warning", subject, message, fix=fix, site=site, notes=notes)
 
 

@@ -25,11 +25,8 @@ KIND = Kind(
     check="speed",
     summary="The same work takes ever longer",
     meaning=(
-        "The training thread's CPU time for a step has steadily more than doubled, and still rises, beyond what "
-        "larger inputs, a larger graph or a larger model explain. Samples of the stack put much of that time on one "
-        "line, which uses a variable that grows. It is info if that variable has a known cap. Where no such variable "
-        "is found, the time must have doubled twice with no jump, or else three times, outside any forward or "
-        "backward, in a job on the CPU."
+        "A step takes over twice as long as it did, and is still getting slower, though the inputs and the model have "
+        "not grown to match. The finding gives the line where the time goes, and any growing variable that it uses."
     ),
     harm="The run's time grows as the square of its steps, while its memory may look level.",
     before="history.append(loss.item())\nprint(statistics.median(history))",

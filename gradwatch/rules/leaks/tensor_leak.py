@@ -15,9 +15,8 @@ KIND = Kind(
     check="memory",
     summary="Tensors without a graph pile up",
     meaning=(
-        "A list, cache or metric gains tensors step after step and has not been emptied. A slice counts with the whole "
-        "storage that it keeps alive. It is info below 100 MiB over all holders, or under a known cap that fits in "
-        "memory. Steady growth past that size is a warning even where no holder is found."
+        "A list, cache or metric gains tensors step after step, and is never emptied. A slice counts with the whole "
+        "storage that it keeps alive. It is only info below 100 MiB, or under a known cap that fits in memory."
     ),
     harm="The device or the host fills, and the job dies hours or days in.",
     before="features.append(hidden[:, 0].detach())  # keeps all of hidden",

@@ -10,17 +10,13 @@ KIND = Kind(
     family="memory",
     summary="The device's allocator keeps running out and retrying",
     meaning=(
-        "The driver refused an allocation, so PyTorch gave back its cached blocks and tried again, and this keeps "
-        "happening. Either the cache is full of pieces of the wrong size while tensors need much less, or tensors "
-        "and other processes really fill the GPU. The finding says which."
+        "PyTorch keeps failing to allocate, emptying its cache and trying again. Either the cache is full of pieces "
+        "of the wrong size, or the GPU really is full. The finding says which."
     ),
     harm="Each retry synchronises the device and slows the step. A slightly larger request ends the run.",
     before="python train.py  # batch shapes vary, and each leaves blocks of its own size",
     after="PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True python train.py",
-    false_alarms=(
-        "Retries in the first steps, and in steps that survive an out-of-memory error, are not counted: "
-        "cuDNN's benchmark and batch-size finders cause those on purpose."
-    ),
+    false_alarms="None known. The retries of cuDNN's benchmark and of batch-size finders are not counted.",
 )
 
 # A correct run may retry now and then. It is reported once 4 of the last 200 steps have.

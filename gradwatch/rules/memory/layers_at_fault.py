@@ -7,7 +7,7 @@ from types import FrameType
 from gradwatch.module_tree import fold
 from gradwatch.patches.data_parallel import family
 from gradwatch.profiles import label
-from gradwatch.profiling.advice import checkpoint_by_size
+from gradwatch.profiling.checkpoint_advice import checkpoint_by_size
 from gradwatch.read import frames
 from gradwatch.read.graph import Walk
 from gradwatch.read.tensors import Node

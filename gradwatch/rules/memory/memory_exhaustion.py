@@ -15,16 +15,13 @@ KIND = Kind(
     check="memory",
     summary="At this rate the device or the host runs out of memory",
     meaning=(
-        "The floor of memory use has climbed steadily, and has taken well over a third of the room that was free "
-        "when it began. The forecast is the step at which that floor, plus the peak of a step, meets the limit."
+        "The memory in use between steps has risen steadily, and has taken over a third of the room that was free. "
+        "The finding gives the step at which it will run out."
     ),
     harm="The run dies: with an out-of-memory error on a GPU, and on the host usually by SIGKILL, with no traceback.",
     before="outputs.append(logits.detach())  # one more tensor on the GPU every step",
     after="correct += (logits.argmax(1) == labels).sum().item()  # keep the number",
-    false_alarms=(
-        "A buffer or cache that fills at a steady rate looks the same until it stops. If it takes more than a third "
-        "of the free memory it is reported, and the finding resolves once it is full."
-    ),
+    false_alarms="A large buffer or cache that fills at a steady rate. The finding resolves once it is full.",
 )
 
 # Growth must have taken this share of the room that it started with. A filling buffer cannot be told from a
@@ -87,8 +84,9 @@ def _finding(level: Severity, device: str, projection: Projection, holders: Sequ
         f"it grows by {size(forecast.bytes_per_step)} a step"
     )
     notes = [
-        f"the floor rose by {size(rise.growth)} since step {rise.since:,}, to {size(rise.floor)}; peaks add "
-        f"{size(rise.peak_above_floor)}, and the limit is {size(forecast.limit_bytes)} ({limit_source})",
+        f"memory in use between steps rose by {size(rise.growth)} since step {rise.since:,}, to {size(rise.floor)}",
+        f"a step's peak adds {size(rise.peak_above_floor)}, "
+        f"and the limit is {size(forecast.limit_bytes)} ({limit_source})",
         *(f"`{holder.path}` grows, and holds {size(dict(holder.bytes_by_device)[device])}" for holder in growing[:3]),
         *notes,
     ]

@@ -33,18 +33,15 @@ KIND = Kind(
     check="memory",
     summary="The run ended with an out-of-memory error",
     meaning=(
-        "An allocation failed and nothing recovered. The finding gives the request, what the memory was, its "
-        "largest holders by name, the recent trend, the module that was running and those that save most. Its "
-        "advice is about whichever takes the memory: a "
-        "variable, graphs kept in validation, the optimizer's state, a fragmented cache, or the activations."
+        "An allocation failed, and the run did not recover. The finding says what held the memory, whether it had "
+        "been growing, and what would free most of it."
     ),
     harm="All work since the last checkpoint is lost, and a restart dies the same way.",
     before="loss = model(batch).mean()  # the activations of 512 samples do not fit",
     after="for part in batch.chunk(4):\n    (model(part).mean() / 4).backward()",
     false_alarms=(
-        "An error that cuDNN or a batch-size finder catches is not reported if training goes on. One that leaves "
-        "a `with gradwatch.attach(...)` block is, even if your own code catches it further out: attach outside "
-        "the retry loop."
+        "An error that leaves a `with gradwatch.attach(...)` block is reported even if you catch it further out. So "
+        "attach outside any retry loop."
     ),
 )
 

@@ -15,7 +15,8 @@ def test_the_next_layer_left_wide(watched):
         step(model, opt)
     assert notes_of(raised, watch) == ["layer_mismatch"]
     assert (
-        "left at size 12 when the rest went to 5" in expect(watch, True, "layer_mismatch", "head.weight", "=").message
+        "left at size 12 when the rest were resized to 5"
+        in expect(watch, True, "layer_mismatch", "head.weight", "=").message
     )
 
 

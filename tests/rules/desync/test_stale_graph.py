@@ -50,5 +50,5 @@ def test_a_holder_of_bare_nodes_is_named(watched):
     slice_units(model, [0, 1, 2])
     with pytest.raises(RuntimeError, match="invalid gradient"):
         loss_of(model).backward()
-    assert "an old graph, kept alive by `traced`, pins" in watch.findings[0].message
+    assert "an old graph, kept alive by `traced`, still expects" in watch.findings[0].message
     assert traced

@@ -102,7 +102,7 @@ def test_a_parameter_that_only_decays(faulty):
         for parameter in model.body.parameters():
             parameter.data -= 0.001 * (parameter.data if faulty else parameter.grad.sign())
     finding = expect(watch, faulty, "untracked_parameter", "body.weight", "opt.step()")
-    assert not faulty or "moves, but not as its gradients ask" in finding.notes[0]
+    assert not faulty or "changes, but not in line with its gradients" in finding.notes[0]
 
 
 def test_slices_under_an_optimizer_that_is_not_torchs(faulty):

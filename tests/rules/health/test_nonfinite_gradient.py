@@ -26,7 +26,7 @@ def test_in_the_first_steps_the_operation_is_named(watched, faulty):
     fit(model, opt, 3, 0 if faulty else 1e-12)
     if found := expect(watch, faulty, "nonfinite_gradient", "body.weight", ".sqrt()"):
         assert (found.step, found.severity) == (3, "critical")
-        assert "gradient of SqrtBackward0, after `body`" in found.message
+        assert "backward, at the operation whose grad_fn is SqrtBackward0, after `body`" in found.message
 
 
 def test_later_the_step_and_the_layer_are(watched):
@@ -34,7 +34,7 @@ def test_later_the_step_and_the_layer_are(watched):
     fit(model, opt, 203, 0)
     (found,) = alarms(watch)
     assert found.step == 203
-    assert "`head` and all after it were spared" in found.notes[0]
+    assert "gradients are finite from `head` on" in found.notes[0]
 
 
 def test_nan_in_the_data(watched, faulty):
@@ -56,7 +56,7 @@ def test_nan_that_is_first_met_in_the_weights_blames_no_layer():
         train(model.body, opt, 50)
     (found,) = alarms(watch)
     assert "`rare.weight` between steps" in found.message
-    assert found.notes[0].endswith("no layer is blamed")
+    assert found.notes[0].endswith("the layer where it began is unknown")
 
 
 def test_it_resolves_when_a_checkpoint_is_loaded(watched):
@@ -128,7 +128,7 @@ def test_a_run_that_stops_itself_at_bad_gradients(faulty):
     watch.detach()
     finding = expect(watch, faulty, "nonfinite_gradient", "head.weight", ".sqrt()")
     assert not faulty or "ended in step 71" in finding.message
-    assert not faulty or "the forward of SqrtBackward0, after `head`" in finding.message
+    assert not faulty or "forward, at the operation whose grad_fn is SqrtBackward0, after `head`" in finding.message
 
 
 def test_a_scaler_may_skip_the_last_step(watched):

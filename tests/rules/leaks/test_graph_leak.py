@@ -32,7 +32,7 @@ def test_the_diagnosis_reads_as_documented(watched, caplog):
   --> {__file__}:{line} in test_the_diagnosis_reads_as_documented
 {line:>5} |     epoch_total += loss
   test: tests/rules/leaks/test_graph_leak.py::test_the_diagnosis_reads_as_documented
-  note: 9 more nodes each step, in host memory; no activations are held
+  note: each step leaves 9 graph nodes in host memory; no activations are held
   help: add loss.item() or loss.detach() instead"""
     ]
     assert watch.latest.retained_graphs == 39

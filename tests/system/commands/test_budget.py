@@ -56,7 +56,7 @@ def test_a_job_that_follows_the_plan_for_both_stages_passes():
 
 
 def test_a_budget_that_nothing_fits_and_a_share_of_the_machine():
-    assert "no changes that can be worked out" in profile("--budget", "150KB", 64, 64).stdout
+    assert "no change with a known saving" in profile("--budget", "150KB", 64, 64).stdout
     assert "fits, with" in profile("--budget", "0.9", 64, 64).stdout
 
 

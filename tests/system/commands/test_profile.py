@@ -132,6 +132,7 @@ def test_it_stops_an_endless_script_cleanly_and_prints_the_profile(runs):
     assert [line for line in stderr.splitlines() if "probe" not in line][1:] == [
         "gradwatch: 5 steps watched, no findings; verdict: clean",
         "gradwatch profile: so few steps may not show a leak; `gradwatch run` watches the whole script",
+        "gradwatch profile: to include the script's evaluation, pass --steps 0, which runs it to its end",
         f"gradwatch profile: wrote {runs / 'plain' / 'page.html'}",
     ]
     assert '"peak_phase":"backward"' in (runs / "plain" / "page.html").read_text()

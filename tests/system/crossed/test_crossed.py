@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gradwatch.records import verdict_of
 from gradwatch.report.reader import read_logs
+from gradwatch.status import verdict_of
 from tests.support import cases
 from tests.system.crossed.builder import build_script, marked_lines
 from tests.system.crossed.dialects import deal

@@ -6,8 +6,8 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from gradwatch.records import Identity, Status
 from gradwatch.sinks.metrics import render
+from gradwatch.status import Identity, Status
 from tests.sinks.parts import address, get, reserve
 from tests.support import program, wait_for
 

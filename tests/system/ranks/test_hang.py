@@ -66,7 +66,7 @@ def test_a_skipped_batch_is_named_with_its_rank_and_its_step(jobs):
 
 def test_a_rank_with_fewer_batches_is_named_through_a_file_store(jobs):
     text = diagnosis(jobs["short"][1][0])
-    assert "rank 1 waits in barrier" in text and "they part after step 59" in text
+    assert "rank 1 waits in barrier" in text and "their counts were last equal at step 59" in text
 
 
 def test_a_stuck_rank_is_named_by_its_two_neighbours_alone(jobs, capsys):

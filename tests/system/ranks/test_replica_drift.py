@@ -11,9 +11,9 @@ from tests.system.ranks.jobs import SCRIPTS, ranks
 SCRIPT = SCRIPTS / "drifts.py"
 # The weight, the cause and the line.
 FAULTS = {
-    "bypassed": ("0.weight", "goes round the DDP wrapper", "# the forward"),
-    "bypassed_with_only_the_inner_model_attached": ("0.weight", "round the", "# the forward"),
-    "bypassed_beside_a_logged_loss": ("0.weight", "went round the wrapper", "# the forward"),
+    "bypassed": ("0.weight", "bypasses the DDP wrapper", "# the forward"),
+    "bypassed_with_only_the_inner_model_attached": ("0.weight", "bypasses the", "# the forward"),
+    "bypassed_beside_a_logged_loss": ("0.weight", "bypassed the wrapper", "# the forward"),
     "never_out_of_no_sync": ("0.weight", "ran under `no_sync()`", "opt.step()"),
     "mask_on_one_rank": ("2.weight", "only rank 1 writes to them", "# the mask"),
     "mask_on_the_last_steps": ("2.weight", "only rank 1 writes to them", "weight.data"),
