@@ -12,7 +12,7 @@ from gradwatch.rules import RULES
 from tests.support import ROOT
 from tools import generate
 
-BASE = {"records", "profiles", "module_tree", "pictures", "plans", "snapshots", "config", "kinds", "support"}
+BASE = {"records", "status", "profiles", "module_tree", "pictures", "plans", "snapshots", "config", "kinds", "support"}
 WAYS_IN = {"__init__", "__main__", "cli", "watch", "testing"}
 # Each of these may import the base, and those that come before it.
 SUBJECTS = ("read", "patches", "model", "events", "heap", "graphs", "gradients", "memory", "speed", "profiling")
@@ -112,5 +112,14 @@ def test_every_setting_is_documented():
 
 @pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -12,16 +12,21 @@ _INTRODUCTION = """\
 
 <!-- Written by `python -m tools.generate` from gradwatch/rules/. -->
 
-A finding has a kind, a severity, a subject, a line of your code and a fix. **Critical** means that training is wrong
-or will die. A **warning** is waste, or likely wrong. **Info** is worth knowing, and is logged only at level INFO.
-One cause gives one finding, which is printed once and resolves when the cause goes. `gradwatch explain KIND` prints
-a section of this page, and [`ignore`](settings.md) silences a kind.
+```sh
+gradwatch explain graph_leak    # prints one section of this page
+```
+
+**Critical** means that training is wrong or will die. A **warning** is waste, or likely wrong. **Info** is worth
+knowing, and is logged only at level INFO. One cause gives one finding, which is printed once and resolves when the
+cause goes. [`ignore`](settings.md#settings) silences a kind.
 """
 
 
 def render(kinds: Sequence[Kind]) -> str:
     rows = [f"| [`{kind.name}`](#{kind.name}) | {kind.summary} | {kind.check or ''} |" for kind in kinds]
-    table = "\n".join(["| Kind | What it is | [Check](checks.md) that it breaks |", "|---|---|---|", *rows, ""])
+    table = "\n".join(
+        ["| Kind | What it is | [Check](verdicts.md#checks) that it breaks |", "|---|---|---|", *rows, ""]
+    )
     return "\n".join([_INTRODUCTION, table, *map(_section, kinds)])
 
 

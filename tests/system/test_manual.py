@@ -75,8 +75,21 @@ def test_the_commands_run():
 )
 def test_the_snippets_run(page):
     for block in blocks("python", page):
-        if not block.startswith("%"):  # in launch/test_extension.py
+        if not block.startswith(("%", "# train.py")):  # in launch/test_extension.py, and below
             write("snippet.py", "import gradwatch\n", textwrap.dedent(SETUP), block, "train_step()\n")
             names = runpy.run_path("snippet.py")
             tests = [value for name, value in names.items() if name.startswith("test_")]
             assert [test() for test in tests] or names["watch"].verdict == "clean"
+
+
+def test_the_leak_of_the_manual_prints_what_the_page_shows_and_its_fix_works():
+    (script,) = blocks("python", "leaks.md")
+    (shown,) = blocks("text", "leaks.md")
+
+    def printed(source):
+        Path("train.py").write_text(source)
+        command = [sys.executable, "-m", "gradwatch", "run", "train.py"]
+        return subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stderr
+
+    assert shown in printed(script)
+    assert "verdict: clean" in printed(script.replace("+= loss", "+= loss.item()"))
