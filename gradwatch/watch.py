@@ -117,7 +117,7 @@ class Watch:
 
         Args:
             kept: `{name: {dim: indices}}`, the old positions of the rows that a parameter now starts with. It is
-                needed only where the values cannot tell, as after a reorder through `.data`.
+                needed only where the values cannot tell, as after a reorder in place.
             copies: averages and target networks to cut to match: modules, or dicts or lists of tensors.
         """
         if self._unwatched:

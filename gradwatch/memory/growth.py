@@ -1,5 +1,6 @@
 """Follows how a holder grows from one heap search to the next. A holder is a variable with memory outside any graph."""
 
+import math
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -68,6 +69,8 @@ class Growth:
         self._last_step = step
         self._last_size = size
         self._rises = 0
+        # It was no larger at the last search, which may have come between two of its rises.
+        self._is_pausing = False
         # The most that it held before it was emptied. Filling up that far again is no sign of a leak.
         self._size_before_emptied = 0
 
@@ -77,6 +80,10 @@ class Growth:
             self._size_before_emptied = max(self._size_before_emptied, self._last_size)
         elif self._is_too_soon_to_tell(step, size):
             return
+        elif self._rises and size == self._last_size and step < self._step_of_next_rise():
+            self._is_pausing = True
+            return
+        self._is_pausing = False
         if size > self._last_size * (1 + _SAMPLING_ERROR) and not lost_an_item and step > self.since:
             self._rises += 1
             self.rate = (size - self._first_size) / (step - self.since)
@@ -115,9 +122,15 @@ class Growth:
         """Returns the step at which the verdict may change: the holder gets large enough, or could have stopped."""
         if not self._rises:
             return None
+        if self._is_pausing:
+            return self._step_of_next_rise()
         if self.grown >= WARNING_BYTES:
             return self._last_step + max((self._last_step - self.since) // 2, 16)
         return step_of_warning(self._last_step, self.grown, self.rate)
+
+    def _step_of_next_rise(self) -> int:
+        """A holder may grow only now and then, as once an epoch. It gets as long as its rises have taken so far."""
+        return self._last_step + math.ceil((self._last_step - self.since) / self._rises)
 
     def _is_too_soon_to_tell(self, step: int, size: int) -> bool:
         """Returns whether the growth to be expected since the last search is within the error of sampling."""

@@ -23,8 +23,8 @@ KIND = Kind(
     before="if rank == 0:\n    weight.data.mul_(mask)",
     after="dist.broadcast(mask, src=0)\nweight.data.mul_(mask)",
     false_alarms=(
-        "Schemes whose ranks are never exactly equal, such as asynchronous averaging. Local SGD gets 1,024 steps to "
-        "average its weights. The finding is withdrawn if they become equal."
+        "Schemes whose ranks are never exactly equal, such as asynchronous averaging. Local SGD under `no_sync()` "
+        "gets 1,024 steps to average its weights. The finding is withdrawn if they become equal."
     ),
     check="replicas",
 )

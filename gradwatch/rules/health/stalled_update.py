@@ -25,8 +25,9 @@ KIND = Kind(
     check="updates",
     summary="Backwards go on, and updates do not",
     meaning=(
-        "Gradients are computed, and then not used. They are cleared before the step, `step()` is never called, a "
-        "GradScaler skips every step, or the learning rate stays at 0."
+        "Gradients are computed, and then not used. They are cleared before the step, or between the backwards that "
+        "should add up to one. Or `step()` is never called, a GradScaler skips every step, or the learning rate stays "
+        "at 0."
     ),
     harm="The job takes its full time, and the weights stay as they are.",
     before="loss.backward()\noptimizer.zero_grad()\noptimizer.step()",

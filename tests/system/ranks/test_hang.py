@@ -24,6 +24,7 @@ JOBS = {
     "others make a group": (25, "agent", 2),
     "other groups": (25, "agent", 2),
     "both receive": (25, "agent", 2),
+    "evaluates": (25, "agent", 2),
     "long wait": (20, "agent", 2),
     "pause": (600, "rank 0", 2),
 }
@@ -95,6 +96,12 @@ def test_a_hang_is_named_while_the_job_has_locked_its_client_of_the_store(jobs):
 @pytest.mark.skipif(not HAS_RECORDER, reason="only the flight recorder shows a wait's group")
 def test_waits_in_different_groups_are_not_blamed_on_the_network(jobs):
     assert "help: they wait in different process groups" in diagnosis(jobs["other groups"][1][0])
+
+
+@pytest.mark.skipif(not HAS_RECORDER, reason="only the flight recorder names the broadcast")
+def test_a_rank_that_evaluates_alone_through_the_wrapper_is_told_to_use_the_module(jobs):
+    text = diagnosis(jobs["evaluates"][1][0])
+    assert "# alone" in text and "through `model.module`" in text
 
 
 def test_two_receives_are_not_blamed_on_the_network(jobs):

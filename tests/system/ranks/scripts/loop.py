@@ -22,7 +22,10 @@ dist.init_process_group(backend, os.environ.get("MEET_AT"), timeout, size, rank)
 torch.manual_seed(0)
 if fate == "stuck before the model":
     time.sleep(600)  # before the model
-model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1).to(device))
+net = nn.Linear(8, 1)
+if sys.argv[1] == "evaluates":
+    net.register_buffer("scale", torch.ones(1))
+model = nn.parallel.DistributedDataParallel(net.to(device))
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 torch.manual_seed(rank)
 kept = []
@@ -70,6 +73,9 @@ for step in range(1, 60 if fate == "short" else 61):
         Path(f"paused{rank}").touch()
         while fate and not Path("go").exists():
             time.sleep(0.05)  # paused
+if fate == "evaluates":
+    with torch.no_grad():
+        model(torch.randn(4, 8, device=device))  # alone
 dist.barrier()
 print("trained", model.module.weight.tolist(), flush=True)
 dist.destroy_process_group()
