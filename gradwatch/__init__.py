@@ -87,16 +87,15 @@ def attach(
 
 
 def resync(kept: Mapping[str, Mapping[int, Any]] | None = None, copies: Iterable[object] | None = None) -> Repair:
-    """`Watch.resync` for every live watch, such as that of `gradwatch run`."""
+    """`Watch.resync` for every live watch, such as that of `gradwatch run`. With none, it mends every optimizer."""
     from gradwatch.config import switched_on
-
-    if switched_on("GRADWATCH_DISABLE"):
-        from gradwatch.core import unwatched
-
-        return unwatched.repair(None, kept, copies)
     from gradwatch.core.agent import agents, repair
 
-    return repair(agents(), kept, copies)
+    if agents() and not switched_on("GRADWATCH_DISABLE"):
+        return repair(agents(), kept, copies)
+    from gradwatch.core import unwatched
+
+    return unwatched.repair(None, kept, copies)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -58,7 +58,9 @@ class Plan:
         return "\n".join(map(printable, self._lines()))
 
     def _lines(self) -> Iterator[str]:
-        budget = f"budget {size(self.budget_bytes)}: "
+        # Someone who typed 60MB would not recognise 57.2 MiB.
+        as_typed = "" if self.budget_bytes % 10**6 else f" ({self.budget_bytes // 10**6:,} MB)"
+        budget = f"budget {size(self.budget_bytes)}{as_typed}: "
         if self.fits and not self.moves:
             spare = size(self.budget_bytes - self.peak_bytes)
             yield f"{budget}the peak of {size(self.peak_bytes)} fits, with {spare} to spare"

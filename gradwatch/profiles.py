@@ -128,6 +128,10 @@ class Profile:
     outcomes: tuple[Outcome, ...] = ()
     limit_bytes: int | None = None
 
+    @property
+    def has_evaluation(self) -> bool:
+        return any(peak.stage == "evaluate" for peak in self.stages)
+
     def __str__(self) -> str:
         title = f"gradwatch profile of step {self.step}"
         if self.device:

@@ -34,7 +34,7 @@ def give_verdict(
     failed = first_failure(statuses)
     if failed and len({status.identity.rank for status in statuses}) > 1:
         is_echo = failed.error and failed.error.is_echo
-        what = "was stopped, or failed because another rank had ended or did not answer" if is_echo else "failed first"
+        what = "was stopped, or lost its connection to the others" if is_echo else "failed first"
         _say(f"  rank {failed.identity.rank} {what}: {failed.error}")
     elif failed and not exit_status:
         _say(f"  the script exits with 0, but its training failed: {failed.error}")

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,7 +19,9 @@ from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
 from gradwatch.config import parse_size, switched_on
 from gradwatch.plans import Plan, make_plan
+from gradwatch.profiles import Profile
 from gradwatch.status import Ending, Status, verdict_of
+from gradwatch.support.wording import printable, wrapped
 
 OVER_BUDGET = 3
 _STEPS = 5
@@ -117,7 +119,7 @@ def _conclude(
     if not exit_status and verdict_of(statuses) == "clean" and summary.steps_watched(statuses) < _STEPS_TO_SHOW_A_LEAK:
         tell("profile", "so few steps may not show a leak; `gradwatch run` watches the whole script")
     profiles = filter(None, (status.best_profile for status in shown))
-    if steps and not exit_status and all(peak.stage != "evaluate" for profile in profiles for peak in profile.stages):
+    if steps and not exit_status and not any(profile.has_evaluation for profile in profiles):
         tell("profile", "to include the script's evaluation, pass --steps 0, which runs it to its end")
     # A job that failed may need more than it had taken by then.
     plans = [_plan(status, budget) if budget and not exit_status else None for status in shown]
@@ -134,12 +136,24 @@ def _conclude(
     else:
         with_ranks = any(status.identity.world_size > 1 for status in statuses)
         for status, plan in zip(shown, plans, strict=True):
-            show("\n" + summary.profile_text(status, with_ranks) + (f"\n\n{plan}" if plan else ""), stream)
+            show("\n" + summary.profile_text(status, with_ranks, has_budget=plan is not None), stream)
+            if plan and status.best_profile:
+                show("\n".join(["", str(plan), *_caveats(plan, status.best_profile)]), stream)
     if html:
         if problem := write_html(html, _page([*shown, *statuses])):
             return exit_status or fail("profile", problem)
         tell("profile", f"wrote {html}")
     return exit_status
+
+
+def _caveats(plan: Plan, profile: Profile) -> Iterator[str]:
+    """Yields what a reader of the plan alone would miss."""
+    if not plan.fits:
+        for tip in profile.advice:
+            if tip.saves_bytes is None and tip.kind not in ("largest_batch", "data"):
+                yield from wrapped("  also try: ", printable(tip.text))
+    elif not profile.has_evaluation:
+        yield "  this is for training only: no evaluation was measured"
 
 
 def _page(statuses: Sequence[Status]) -> str:

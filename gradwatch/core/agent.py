@@ -52,9 +52,6 @@ def agents() -> list[Agent]:
 
 
 def repair(watches: Sequence[Agent], kept: Mapping[str, Mapping[int, Any]] | None, copies: object) -> Repair:
-    if not watches:
-        messages.say("gradwatch: resync() mended nothing, as no watch is running; use attach() or `gradwatch run`")
-        return Repair()
     # Most runs prune nothing, and attach() should not wait for this import.
     from gradwatch.repair.resync import resync
 

@@ -1,4 +1,4 @@
-"""What `resync()` works from under GRADWATCH_DISABLE, which stops the watching and not a call that training needs.
+"""What `resync()` works from with no watch, as under GRADWATCH_DISABLE. The training needs that call all the same.
 
 No hook, thread or socket is made. `attach()` notes the model's layout, and `resync()` compares the model with that.
 """
@@ -89,12 +89,12 @@ def repair(only: Unwatched | None, kept: Mapping[str, Mapping[int, Any]] | None,
     if never_attached:
         subjects.append(never_attached)
     if not subjects:
-        say("gradwatch: resync() mended nothing, as it found no model; under GRADWATCH_DISABLE, call attach() first")
+        say("gradwatch: resync() mended nothing, as it found no model; call attach() first")
     done = resync([(subject, subject.looks) for subject in subjects], kept, copies)
     if never_attached and (left := done.never_held):
         say(
             f"gradwatch: resync() left {names(left)} out of the optimizers, as it cannot tell whether "
-            f"{agree(left, 'it is', 'they are')} new; under GRADWATCH_DISABLE, call attach() before the change"
+            f"{agree(left, 'it is', 'they are')} new; call attach() before the change"
         )
     return done
 

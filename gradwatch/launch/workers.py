@@ -28,6 +28,11 @@ from gradwatch.support.wording import agree, printable, rank_list
 STOPPED = "stopped"
 _POLL_SECONDS = 0.05
 # A launcher sends these to the other ranks when one has failed. To those that linger it later sends SIGKILL.
+_FATES = {
+    "SIGKILL": "was killed, as by the kernel when the host runs out of memory",
+    "SIGABRT": "aborted on an error in C++ code, such as collectives that do not match; see its last output",
+    "SIGSEGV": "crashed in C or C++ code; PYTHONFAULTHANDLER=1 shows the line",
+}
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _SECONDS_BEFORE_LAUNCHER_KILLS = 5.0
 # Lightning's rank 0 ends without waiting for the ranks that it has started. They get this long to end too.
@@ -50,8 +55,8 @@ def crash_of_exit(status: int, program: str = "the process") -> Crash | None:
     if status >= 0:
         return Crash("exit", printable(f"{program} ended with status {status}")) if status else None
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = ", as by the kernel when the host runs out of memory" if name == "SIGKILL" else ""
-    return Crash(name, printable(f"{program} was killed{hint}"), is_echo=name in _STOP_SIGNALS)
+    fate = _FATES.get(name, "was killed")
+    return Crash(name, printable(f"{program} {fate}"), is_echo=name in _STOP_SIGNALS)
 
 
 def _after_exit(letter: Letter, exits: Mapping[int, Exit], has_job_failed: bool) -> Status:

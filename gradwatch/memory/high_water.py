@@ -39,6 +39,8 @@ class HighWater(Listener):
         # Replaced whole, so that other threads need no lock.
         self._peaks: dict[Stage, Peak] = {}
         self._position: frames.Position | None = None
+        # An evaluation opens the next step too. These are that step and its calls, when a save followed the evaluation.
+        self._evaluated_until = 0, 0
         # The step at whose end the counters were last read.
         self._read_after = 0
         # The devices' peak counters at the end of the last step, unless they have been read since.
@@ -61,7 +63,7 @@ class HighWater(Listener):
     def before_step(self, step: Step) -> None:
         """A device is left out, as its counters cost more than the host's."""
         if not self._memory.device_histories and (counter := self._read_host()) != self._counters.get("cpu"):
-            self._note(*self._stage(step, is_between_steps=True), {"cpu": counter})
+            self._note(*self._stage(step, is_between_steps=True), {"cpu": counter}, is_between_steps=True)
 
     def after_step(self, step: Step) -> None:
         """Comes once the devices have been read for the step's record."""
@@ -77,10 +79,12 @@ class HighWater(Listener):
             self._note("train", step.backward_position, counters)
 
     def read(self, step: Step) -> None:
-        is_between_steps = not step.is_open or not (step.calls or step.backwards)
+        has_only_evaluated = self._evaluated_until == (self._clock.step, step.calls)
+        is_between_steps = not step.is_open or has_only_evaluated or not (step.calls or step.backwards)
         self._settled_records = None
         allocator = self._memory.allocator
-        self._note(*self._stage(step, is_between_steps), self._counters_of(allocator.read()[0] if allocator else ()))
+        counters = self._counters_of(allocator.read()[0] if allocator else ())
+        self._note(*self._stage(step, is_between_steps), counters, is_between_steps)
 
     def step_opened(self, step: Step, changed: bool) -> None:
         if self._memory.allocator:
@@ -88,6 +92,8 @@ class HighWater(Listener):
 
     def state_saved(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
         self.read(step)
+        if self.is_evaluating and not step.backwards:
+            self._evaluated_until = self._clock.step, step.calls
         self.is_evaluating = False
         self._position = step.locator.find()
         self.listen()
@@ -108,14 +114,16 @@ class HighWater(Listener):
         # MPS has no peak counter, so there only the readings themselves are known.
         return {memory.device: memory.peak_bytes or memory.allocated_bytes for memory in devices} or self._counters
 
-    def _note(self, stage: Stage, position: frames.Position | None, counters: dict[str, int]) -> None:
+    def _note(
+        self, stage: Stage, position: frames.Position | None, counters: dict[str, int], is_between_steps: bool = False
+    ) -> None:
         # The host's figure stands only until a device is in use.
         peaks = {key: peak for key, peak in self._peaks.items() if peak.device != "cpu" or "cpu" in counters}
         for device, counter in counters.items():
             known = peaks.get(stage)
             if counter != self._counters.get(device) and counter > (known.bytes if known else 0):
                 site = frames.site_at(position)
-                steps = self._clock.step - (stage != "train")
+                steps = self._clock.step - (stage != "train" or is_between_steps)
                 peaks[stage] = Peak(counter, device, stage, steps, str(site) if site else None)
         self._peaks = peaks
         self._counters = counters

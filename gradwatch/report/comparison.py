@@ -168,6 +168,10 @@ def _peaks(old: list[Recording], new: list[Recording], notes: list[str]) -> Pair
             notes.append("the peaks were measured on different kinds of device")
         if any(profile.peak_is_bound for profile in profiles):
             notes.append("a peak is only a bound, from the device's peak counter")
+        evaluated = [any(profile.has_evaluation for profile in side) for side in (old_profiles, new_profiles)]
+        if not all(evaluated):
+            which = "only one run has an" if any(evaluated) else "neither run has an"
+            notes.append(f"{which} evaluation, so that is not compared; `gradwatch profile --steps 0` includes it")
         return measured
     counted = Pair(_device_peak(old), _device_peak(new))
     if counted.change is not None:

@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradwatch.profiles import PHASES, Profile
@@ -21,6 +22,7 @@ from gradwatch.support.wording import count, date, listed, names, printable, ran
 
 _ROUNDS_SHOWN = 8
 _CHANGES_SHOWN = 6
+_MOST_INFO_NAMED = 5
 _PROFILES_SHOWN = 4
 _MODELS_SHOWN = 6
 _MODELS_IN_TITLE = 3
@@ -215,11 +217,16 @@ def profiled(statuses: Sequence[Status]) -> list[Status]:
     return list(largest.values())[:_PROFILES_SHOWN]
 
 
-def profile_text(status: Status, with_ranks: bool) -> str:
+def profile_text(status: Status, with_ranks: bool, has_budget: bool = False) -> str:
+    profile = status.best_profile
+    assert profile
+    if has_budget:
+        # The largest batch is the one that fits the device, which would contradict the plan.
+        profile = replace(profile, advice=tuple(tip for tip in profile.advice if tip.kind != "largest_batch"))
     owner = _with_class(status)
     if with_ranks:
         owner += f" on rank {status.identity.rank}"
-    return f"{printable(owner)}: {str(status.best_profile).removeprefix('gradwatch ')}"
+    return f"{printable(owner)}: {str(profile).removeprefix('gradwatch ')}"
 
 
 def in_brief(statuses: Sequence[Status], verdict: str, with_checks: bool = True) -> str:
@@ -236,7 +243,12 @@ def in_brief(statuses: Sequence[Status], verdict: str, with_checks: bool = True)
     if len(stepping) > 1:
         steps += " on the longest rank" if with_ranks else f" by {len(stepping)} watches"
     lines = [f"{speaker}: {steps}, {outcome(statuses, verdict)}"]
-    lines += [f"  {_brief(item, with_ranks)}" for item in merge_findings(statuses) if item.finding.severity != "info"]
+    merged = merge_findings(statuses)
+    alarms = [item for item in merged if item.finding.severity != "info"]
+    # Info is not printed when it is found, so it is named here, unless it would distract from something worse.
+    open_info = [item for item in merged if item.finding.severity == "info" and item.finding.resolved_step is None]
+    named = alarms if alarms or verdict == "failed" else open_info[:_MOST_INFO_NAMED]
+    lines += [f"  {_brief(item, with_ranks)}" for item in named]
     if with_checks:
         lines += _peak_line(statuses, with_ranks)
         lines += [f"  {line}" for line in checks_line(statuses)]

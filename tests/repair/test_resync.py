@@ -326,9 +326,13 @@ def test_another_threads_optimizer_is_left_to_that_thread(watched, caplog):
         assert len(trainer.submit(watch.resync).result().state_carried) == 3
 
 
-def test_the_function_says_when_nothing_is_watched(caplog):
-    assert not gradwatch.resync()
-    assert "no watch is running" in caplog.text
+def test_the_function_mends_with_no_watch():
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    train(model, opt, 3)
+    replace_units(model, KEEP)
+    assert gradwatch.resync().repointed == ("body.weight", "body.bias", "head.weight")
+    assert list(map(id, opt.param_groups[0]["params"])) == list(map(id, model.parameters()))
 
 
 def edit(model, operation, seed):

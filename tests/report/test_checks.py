@@ -10,6 +10,7 @@ from gradwatch.records import CHECKS, Check
 from gradwatch.report import notebook
 from gradwatch.report.summary import in_brief
 from tests.report.samples import LEAK, VERSION_1, Run, save
+from tests.sinks.parts import Watched, finding
 
 TOO_FEW = Check("unchecked", "too few steps: it takes 40")
 ALONE = Check("unchecked", "one rank")
@@ -92,3 +93,10 @@ def test_the_report_gives_each_detail(tmp_path, capsys):
     save(measured(checks={"memory": TOO_FEW}), tmp_path)
     main(["report", str(tmp_path)])
     assert "  memory     unchecked  too few steps: it takes 40\n" in capsys.readouterr().out
+
+
+def test_the_summary_names_info_that_is_still_open():
+    still_open = finding(severity="info", subject="cache")
+    resolved = finding(severity="info", subject="buffer", resolved_step=40)
+    summary = in_brief([Watched(findings=(still_open, resolved)).status()], "clean")
+    assert "info[graph_leak] cache" in summary and "buffer" not in summary

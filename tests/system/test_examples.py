@@ -17,4 +17,5 @@ def test_the_code_of_the_pruning_page_runs(tmp_path, capsys, caplog):
     names = runpy.run_path("page.py")
     assert "state carried: `0.weight`, `0.bias` and `2.weight`" in capsys.readouterr().out
     assert names["average"][0].weight_orig.shape == (24, 8)
+    assert (names["resumed"][0].out_features, names["resumed"][2].in_features) == (24, 24)
     assert "reset" not in caplog.text

@@ -80,6 +80,10 @@ class GraphLeak(Rule):
         # Batches in training mode that may be a rollout or a validation: some of their marks, and what to say then.
         self._waiting_batches: tuple[list[weakref.ref[Mark]], dict[str, Finding]] | None = None
         self._unused_until: int | None = None
+        # The round of the last validation, and the fewest graphs that were retained during it.
+        self._validation_start = -1, 0
+        # The graphs that a validation had added when it was last searched beside a known leak.
+        self._validation_searched_at = 0
         self._listen_for_change()
 
     def batch_waits(self, step: Step, outputs: Sequence[Node]) -> None:
@@ -195,11 +199,38 @@ class GraphLeak(Rule):
         retained = self.run.graphs.retained
         if self.run.batches.of(step).batches == _MIN_LARGE_BATCHES + 2 and retained >= _MIN_LARGE_BATCHES:
             self._batch_bytes = self._saved_bytes(outputs)
-        large = retained >= _MIN_LARGE_BATCHES and retained * self._batch_bytes >= LARGE_BYTES
-        if (large or retained >= _BATCHES_TO_REPORT) and self._is_due(step):
+        added = self._added_by_validation()
+        if self._are_many_batches(retained) and self._is_due(step):
             self._diagnose(step)
+            self._validation_searched_at = added
+        elif self._are_many_batches(added) and added >= 2 * self._validation_searched_at:
+            self._search_validation(step, added)
         self._follow_rise(step)
         self._listen_for_change()
+
+    def _are_many_batches(self, graphs: int) -> bool:
+        are_large = graphs >= _MIN_LARGE_BATCHES and graphs * self._batch_bytes >= LARGE_BYTES
+        return are_large or graphs >= _BATCHES_TO_REPORT
+
+    def _added_by_validation(self) -> int:
+        graphs = self.run.graphs
+        round_, fewest = self._validation_start
+        fewest = min(fewest, graphs.retained) if round_ == graphs.round else graphs.retained
+        self._validation_start = graphs.round, fewest
+        return graphs.retained - fewest
+
+    def _search_validation(self, step: Step, added: int) -> None:
+        """A known leak is searched again only when the count doubles. A validation's leak must not wait for that."""
+        if not self.run.search.affordable():
+            return
+        self._validation_searched_at = added
+        with self.run.search.search() as search:
+            holders, _ = graph_holders.find(search, self.run.graphs.marks.key, max(_MIN_MARKS_PER_HOLDER, added // 4))
+            leaks = self.run.retained.leaks(search, holders, frames.user_site(), partial(self.draw, step))
+            del holders
+        findings = {leak.holding.path: graph_findings.of_holder(KIND, leak) for leak in leaks if leak.validation}
+        self._findings = findings | self._findings
+        self.report(self._findings)
 
     def step_closed(self, step: Step) -> None:
         graphs = self.run.graphs
@@ -253,6 +284,7 @@ class GraphLeak(Rule):
         graphs = self.run.graphs
         retained = self.run.retained
         self._steps_without_leak = 0
+        self._validation_searched_at = 0
         if graphs.retained >= 2 * retained.measured_at:
             self._searched_on.clear()
         self._searched_on.add(step.thread.ident)

@@ -478,3 +478,24 @@ def test_batches_in_training_mode_are_sized_where_saved_tensors_cannot_be_read(m
         if not faulty:
             sum(scores).backward()
     expect(watch, faulty, "graph_leak", "scores", "scores.append")
+
+
+@pytest.mark.parametrize("is_reset_each_epoch", [False, True])
+def test_a_leak_in_training_does_not_hide_one_in_validation(watched, faulty, is_reset_each_epoch):
+    model, opt, watch = watched
+
+    def validate():
+        outputs = []
+        with torch.set_grad_enabled(faulty):
+            for _ in range(24):
+                outputs.append(model(torch.ones(2, 6)))
+
+    total = 0
+    for _ in range(3):
+        model.train()
+        for _ in range(70):
+            total += step(model, opt)
+        total = 0 if is_reset_each_epoch else total
+        model.eval()
+        validate()
+        assert {finding.subject for finding in watch.findings} == ({"total", "outputs"} if faulty else {"total"})

@@ -60,6 +60,24 @@ def test_a_budget_that_nothing_fits_and_a_share_of_the_machine():
     assert "fits, with" in profile("--budget", "0.9", 64, 64).stdout
 
 
+def test_a_plan_says_that_it_has_seen_no_evaluation():
+    early = profile("--steps", "3", "--budget", "60MB", 64, 64).stdout
+    assert "(60 MB)" in early and early.endswith("no evaluation was measured\n") and "should fit in" not in early
+    assert profile("--budget", "60MB", 64, 64).stdout.endswith("to spare\n")
+
+
+def test_a_plan_that_does_not_fit_points_to_advice_with_no_number():
+    script = write("graphs.py", SCRIPT.replace("no_grad", "enable_grad"))
+    printed = forked(*GRADWATCH, "profile", "--budget", "10MB", script, 8, 16384).stdout
+    assert "also try: run the evaluation under torch.no_grad()" in printed
+
+
+def test_compare_says_that_it_has_seen_no_evaluation(capsys):
+    profile("--steps", "3", "--log-dir", "early", 64, 64)
+    assert main(["compare", "early", "early"]) == 0
+    assert "neither run has an evaluation" in capsys.readouterr().out
+
+
 def test_a_job_that_runs_out_of_memory_has_the_profile_so_far():
     done = profile("--budget", "1GB", 2**45, 8)
     assert done.returncode == 1 and "peak: " in done.stdout and "step 3 did not end" in done.stdout

@@ -248,7 +248,8 @@ def test_a_block_of_twice_the_width_fails_the_gate_and_is_named(runs, capsys):
     needs_saved_tensors()
     status, out, err = compare(capsys, runs / "plain", runs / "wide", "--max-growth", "5%")
     assert status == 3 and "the peak of Sequential grew" in err and "the saved bytes of Sequential grew" in err
-    assert {line.split()[0] for line in out.split("changed most")[1].splitlines()[1:]} == {"2.0", "2.1", "2.2"}
+    modules = out.split("changed most")[1].partition("note: ")[0].splitlines()[1:]
+    assert {line.split()[0] for line in modules} == {"2.0", "2.1", "2.2"}
     assert compare(capsys, runs / "plain", runs / "wide", "--max-growth", "50")[0] == 0
     assert compare(capsys, runs / "plain", runs / "wide")[0] == 0
     assert compare(capsys, runs / "wide", runs / "plain", "--max-growth", "0")[0] == 0
