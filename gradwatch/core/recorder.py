@@ -80,6 +80,10 @@ class Recorder:
         step = self.gate.local.step
         return step is not None and bool(step.views)
 
+    def is_training_elsewhere(self) -> bool:
+        others = (step for step in self.gate.steps() if step is not self.gate.local.step)
+        return any(step.is_open and (step.forwards or step.backwards) for step in others)
+
     def parameter_ids(self) -> Set[int]:
         return self._models.parameter_ids
 

@@ -61,6 +61,9 @@ class Watcher(Protocol):
     def expects_backward(self) -> bool:
         """Returns whether this thread has run a watched forward since its last backward."""
 
+    def is_training_elsewhere(self) -> bool:
+        """Returns whether another thread is between a forward or backward of this watcher and its update."""
+
     def parameter_ids(self) -> Set[int]: ...
 
     def follows(self, parameter: Tensor) -> bool: ...

@@ -102,7 +102,7 @@ class Watchers:
             idle_backwards = self._idle_backwards.pop(watcher, 0) + 1
             if watcher in expecting:
                 continue
-            if idle_backwards < _BACKWARDS_TO_REST or not expecting:
+            if idle_backwards < _BACKWARDS_TO_REST or not expecting or watcher.is_training_elsewhere():
                 self._idle_backwards[watcher] = idle_backwards
             else:
                 self._rest(watcher)

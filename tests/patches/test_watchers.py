@@ -1,6 +1,7 @@
 """A watch rests while others train, and misses nothing when its own model trains again."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -66,3 +67,14 @@ def test_it_ends_once_its_model_has_gone():
     del kept[0], opts[0]
     train(kept[0], opts[0], 400)
     assert first._agent.has_ended
+
+
+def test_it_does_not_rest_in_the_middle_of_another_threads_step(watched):
+    model, opt, watch = watched
+    quick = mlp()
+    quick_opt = torch.optim.SGD(quick.parameters(), lr=0.01)
+    with gradwatch.attach(quick, quick_opt), ThreadPoolExecutor(1) as pool:
+        # A slow update, during which the other thread takes many steps.
+        opt.register_step_post_hook(lambda *_: pool.submit(train, quick, quick_opt, 20).result())
+        train(model, opt, 5)
+    assert watch.latest.step == 5
