@@ -27,12 +27,12 @@ from gradwatch.support.wording import agree, printable, rank_list
 # A worker leaves this file in the mailbox once it has taken the steps that were to be profiled.
 STOPPED = "stopped"
 _POLL_SECONDS = 0.05
-# A launcher sends these to the other ranks when one has failed. To those that linger it later sends SIGKILL.
 _FATES = {
     "SIGKILL": "was killed, as by the kernel when the host runs out of memory",
     "SIGABRT": "aborted on an error in C++ code, such as collectives that do not match; see its last output",
     "SIGSEGV": "crashed in C or C++ code; PYTHONFAULTHANDLER=1 shows the line",
 }
+# A launcher sends these to the other ranks when one has failed. To those that linger it later sends SIGKILL.
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _SECONDS_BEFORE_LAUNCHER_KILLS = 5.0
 # Lightning's rank 0 ends without waiting for the ranks that it has started. They get this long to end too.
