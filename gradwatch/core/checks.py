@@ -202,8 +202,7 @@ class Checks(Listener):
         if remainder := self._run.unexplained.remainders.get(history.device):
             return remainder.fills_old_pages
         holders = self._run.holders
-        held = sum(dict(holding.bytes_by_device).get(history.device, 0) for holding in holders.holdings)
-        return not holders.uncapped_bytes and held > _growth(history) / 2
+        return not holders.uncapped_bytes and holders.bytes_on(history.device) > _growth(history) / 2
 
     def _speed(self, steps: int) -> Check:
         speed = self._run.speed

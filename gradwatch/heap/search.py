@@ -20,6 +20,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch.heap import sizes
 from gradwatch.heap.places import Place, Trail
 from gradwatch.heap.spelling import PathFormatter
 from gradwatch.read import frames, objects
@@ -42,9 +43,9 @@ _MAX_RECORD_LENGTHS = {tuple: 8, dict: 12}
 _MAX_OTHER_RECORD_LENGTH = 3
 # A model is named by the user's variable if it is within this many steps of one, and otherwise by its class.
 _MODEL_DEPTH = 3
-# The bytes that are charged for any object, and in addition for a tensor's Python and C++ objects.
-_OBJECT_BYTES = 64
+# The bytes of a tensor's objects in C++.
 _TENSOR_OBJECT_BYTES = 400
+# A shorter string in an attribute or a record is charged to its holder, and gets no place of its own.
 _MIN_STRING_BYTES = 4096
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
 
@@ -208,6 +209,7 @@ class Search:
             or (kind in _MAY_BE_EMPTY and not value)
             or (kind in _STRINGS and sys.getsizeof(value) < _MIN_STRING_BYTES)
         ):
+            parent.other_bytes += sizes.of_leaf(value)
             return
         child_trail = Trail(trail, via, key, value)
         label = via if wild else (via, key)
@@ -217,7 +219,7 @@ class Search:
             self.places.append(place)
         place.visited += 1
         if kind in _SCALARS:
-            place.other_bytes += _OBJECT_BYTES // 2
+            place.other_bytes += sizes.of_leaf(value)
         elif id(value) not in self._reached_ids:
             # A parameter is known by its place in the model, not in an optimizer or a loop variable.
             if id(value) not in self._parameter_ids or self._layout(trail.value).is_module:
@@ -256,7 +258,7 @@ class Search:
         if id(value) in self.wanted:
             self.met.append(place)
             return
-        place.other_bytes += _OBJECT_BYTES
+        place.other_bytes += sizes.of_object(value, layout)
         if (edges := objects.special_edges(value)) is not None:
             for edge in edges:
                 self._offer(place, trail, *edge)
@@ -325,7 +327,9 @@ class Search:
         wild = not _is_record(container, length, entries)
         for key, held in entries:
             self._offer(place, trail, "item", key, held, wild)
-            if container is dict and id(type(key)) not in _PLAIN_KEYS:
+            if container is dict and id(type(key)) in _PLAIN_KEYS:
+                place.other_bytes += sizes.of_leaf(key) * length // len(entries)
+            elif container is dict:
                 self._offer(place, trail, "hidden", None, key, wild=True)
         if wild and entries:
             place.children["item"].offered += length

@@ -143,6 +143,17 @@ class Holders:
             has_risen |= trigger is None or trigger.is_due(memory.allocated_bytes, False)
         return has_risen
 
+    def bytes_on(self, device: str) -> int:
+        """Returns the bytes that the growing holders have on one device."""
+        return sum(dict(holding.bytes_by_device).get(device, 0) for holding in self.holdings)
+
+    def rate_on(self, device: str) -> float:
+        """Returns the bytes a step that the growing holders gain on one device."""
+        return sum(
+            (holding.bytes_per_step or 0) * dict(holding.bytes_by_device).get(device, 0) / max(holding.bytes, 1)
+            for holding in self.holdings
+        )
+
     def largest(self, search: Search) -> list[Holding]:
         """Returns the largest holders, growing or not, for a post-mortem."""
         growing_by_step = {key: growth for key, growth in self._by_step.by_key.items() if growth.rate}

@@ -18,6 +18,8 @@ from gradwatch.read.tensors import storage_keys
 _MIN_RISE_STEPS = 24
 # With more retained graphs than this, the growth is left to `graph_leak`.
 _MAX_GRAPHS_IGNORED = 16
+# A list is moved each time that it grows by an eighth. Its old copies are freed, but can stay resident.
+_OLD_COPIES_PER_BYTE_GAINED = 9
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Unexplained:
         """Compares the first and the last search during the rise. Returns None while it waits for another search."""
         on_host = device == "cpu"
         searches = [totals for totals in self._holders.totals if totals.step >= rise.since and device in totals.levels]
-        holders_rate = _rate_of_holders(self._holders, device)
+        holders_rate = self._holders.rate_on(device)
         lacks_searches = len(searches) < 2 or searches[-1].step - searches[0].step < rise.span / 4
         if lacks_searches and not self._searcher.affordable():
             return Remainder(device, round(rise.growth - holders_rate * rise.span), rise, is_tensors=not on_host)
@@ -95,16 +97,21 @@ class Unexplained:
         last = searches[-1]
         steps = last.step - first.step
         gain = _gain(first, last, device)
-        unexplained = gain - max(last.accounted[device] - first.accounted[device], holders_rate * steps)
+        explained = max(last.accounted[device] - first.accounted[device], holders_rate * steps)
+        unexplained = gain - explained
+        is_fragmentation = on_host and _gain(first, last, "freed") > unexplained * 3 / 4
+        old_copies = 0.0
+        if on_host and not is_fragmentation:
+            old_copies = min(last.levels["freed"], _OLD_COPIES_PER_BYTE_GAINED * holders_rate * steps)
         over_the_rise = 0
-        if unexplained > gain / 2 > 0:
+        if unexplained - old_copies > explained:
             over_the_rise = round(min(rise.growth * unexplained / gain, unexplained * rise.span / steps))
         return Remainder(
             device,
             over_the_rise,
             rise,
-            fills_old_pages=on_host and _gain(first, last, "mapped") < unexplained / 2,
-            is_fragmentation=on_host and _gain(first, last, "freed") > unexplained * 3 / 4,
+            fills_old_pages=on_host and _gain(first, last, "mapped") - explained < unexplained / 2,
+            is_fragmentation=is_fragmentation,
             search_was_complete=last.is_complete,
             is_tensors=not on_host,
         )
@@ -125,12 +132,3 @@ class Unexplained:
 
 def _gain(first: SearchTotals, last: SearchTotals, level: str) -> int:
     return last.levels.get(level, 0) - first.levels.get(level, 0)
-
-
-def _rate_of_holders(holders: Holders, device: str) -> float:
-    """Returns the bytes a step that the known holders gain on one device."""
-    rate = 0.0
-    for holding in holders.holdings:
-        on_device = dict(holding.bytes_by_device).get(device, 0)
-        rate += (holding.bytes_per_step or 0) * on_device / max(holding.bytes, 1)
-    return rate

@@ -61,6 +61,12 @@ CASES = {
         "`staging`",
     ),
     "cycles": (CYCLES, "gather()", "tensor_leak", "through `visit` hold; Python's collector is switched off"),
+    "records": (
+        "history = []",
+        "history.extend({'row': row, 'text': f'{index} {row}' * 30} for row in range(2000))",
+        "host_leak",
+        "`history` holds",
+    ),
     "sum of holders": (
         "a, b, c = [], [], []",
         "a.append(torch.ones(60_000)), b.append(torch.ones(60_000)), c.append(torch.ones(60_000))",
