@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gradwatch.config import Settings
 from gradwatch.records import ShapeChange, StepRecord
-from gradwatch.sinks import letters, notifier, pushgateway, runlog, server
+from gradwatch.sinks import endpoints, letters, notifier, pushgateway, runlog
 from gradwatch.status import Ending, Identity, Status
 from gradwatch.support.guard import Guard
 from gradwatch.support.worker import start_thread
@@ -69,7 +69,7 @@ def close_endpoints() -> None:
     A new watch must not share a server that is about to close, since that has the old watch's address and token.
     """
     for ended in _still_closing():
-        Guard().run("server", server.close_endpoint, ended.last.identity)
+        Guard().run("server", endpoints.close_endpoint, ended.last.identity)
 
 
 def _still_closing() -> list[EndedWatch]:
@@ -129,7 +129,7 @@ def _publish(watches: Sequence[EndedWatch], guard: Guard) -> None:
         if ended.log:
             guard.run("run log", runlog.amend, ended.log, ended.last)
         guard.run("letter", letters.post, ended.last, ended.log)
-        guard.run("server", server.amend, ended.last)
+        guard.run("server", endpoints.amend, ended.last)
     pushes = [(ended.last, ended.settings.pushgateway) for ended in watches if ended.settings.pushgateway]
     if pushes:
         guard.run("pushgateway", pushgateway.push_once, pushes)

@@ -6,11 +6,11 @@ from gradwatch.config import Settings
 from gradwatch.core.identity import local_rank
 from gradwatch.records import Crash, Finding
 from gradwatch.sinks import letters
+from gradwatch.sinks.endpoints import Endpoint
 from gradwatch.sinks.notifier import Notifier
 from gradwatch.sinks.pushgateway import Pushgateway
 from gradwatch.sinks.questions import Answerer
 from gradwatch.sinks.runlog import RunLog
-from gradwatch.sinks.server import Endpoint
 from gradwatch.status import Sink, Source
 from gradwatch.support.guard import Guard
 from gradwatch.support.locks import reentrant_lock

@@ -10,7 +10,7 @@ from typing import Protocol
 from gradwatch.core import ended_watches, endings, pool_tasks
 from gradwatch.core.crashes import crash_of, handled_error
 from gradwatch.records import Crash
-from gradwatch.sinks import outbox, server
+from gradwatch.sinks import endpoints, outbox
 from gradwatch.status import Ending
 from gradwatch.support import exit_hooks, messages
 from gradwatch.support.guard import Guard
@@ -88,7 +88,7 @@ def finish(ending: Ending, error: BaseException | None = None) -> None:
     for watch in list(_running):
         watch.close(error, ending=ending)
     ended_watches.forget()
-    Guard().run("server", server.serve_once_more, ending)
+    Guard().run("server", endpoints.serve_once_more, ending)
     outbox.flush()
     messages.flush()
 

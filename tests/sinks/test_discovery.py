@@ -6,7 +6,7 @@ from contextlib import closing
 
 from gradwatch.config import Settings
 from gradwatch.sinks import discovery
-from gradwatch.sinks.server import Endpoint
+from gradwatch.sinks.endpoints import Endpoint
 from gradwatch.support.guard import Guard
 from tests.sinks.parts import Watched, scrape
 from tests.support import wait_for

@@ -10,8 +10,8 @@ import pytest
 import gradwatch
 from gradwatch.config import Settings
 from gradwatch.records import Crash
-from gradwatch.sinks import listener, scrapers, server
-from gradwatch.sinks.server import Endpoint
+from gradwatch.sinks import endpoints, listener, scrapers
+from gradwatch.sinks.endpoints import Endpoint
 from gradwatch.status import Ending
 from gradwatch.support.guard import Guard
 from tests.kit import mlp
@@ -267,7 +267,7 @@ class TestLastScrape:
         serve(Watched(model="A"))
         text = scrape(url, AS_PROMETHEUS)
         assert [values(text, "gradwatch_finding_info", model=name) for name in "AB"] == [[], [1]]
-        monkeypatch.setattr("gradwatch.sinks.server._ENDED_SECONDS", 0)
+        monkeypatch.setattr("gradwatch.sinks.ended_recordings._ENDED_SECONDS", 0)
         assert values(scrape(url, AS_PROMETHEUS), "gradwatch_state", model="B") == []
 
     def test_nobody_waits_for_curl(self, serve):
@@ -289,12 +289,12 @@ class TestServingOnceMore:
 
     @pytest.fixture
     def first(self, serve, monkeypatch):
-        monkeypatch.setattr(server, "_closed", [])
+        monkeypatch.setattr(endpoints, "_closed", [])
         first = serve(Watched(model="First", state="finished", job_goes_on=True))
         scrape(first.url, AS_PROMETHEUS)
         first.close()
         # The next watch takes the account over.
-        server.amend(Ending().applied_to(first.source.status()))
+        endpoints.amend(Ending().applied_to(first.source.status()))
         return first
 
     @staticmethod
@@ -304,7 +304,7 @@ class TestServingOnceMore:
                 return scrape(url, AS_PROMETHEUS)
 
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(server.serve_once_more, ending)
+            pool.submit(endpoints.serve_once_more, ending)
             return wait_for(scraped, 15)
 
     @pytest.mark.parametrize("port", ["same", 0, None])
@@ -312,7 +312,7 @@ class TestServingOnceMore:
     def test_an_earlier_servers_scraper_hears_how_the_job_did(self, serve, first, port, ending, state):
         later = Watched(model="Later", state="finished", job_goes_on=True)
         serve(later, port=int(first.url.rpartition(":")[2]) if port == "same" else port).close()
-        server.amend(ending.applied_to(later.status()))
+        endpoints.amend(ending.applied_to(later.status()))
         text = self.last_scrape(first.url, ending)
         assert values(text, "gradwatch_state", state=state) == [1]
         assert values(text, "gradwatch_job_goes_on") == [0]
@@ -322,4 +322,4 @@ class TestServingOnceMore:
         scrape(later.url, AS_PROMETHEUS)
         later.close()
         monkeypatch.setattr(listener.Listener, "serve_while", lambda *_: pytest.fail("it served again"))
-        server.serve_once_more(Ending())
+        endpoints.serve_once_more(Ending())

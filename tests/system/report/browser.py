@@ -5,7 +5,7 @@ import os
 from selenium import webdriver
 
 from gradwatch.cli import main
-from gradwatch.sinks import server
+from gradwatch.sinks import endpoints
 from tests.report.samples import save
 from tests.support import program, wait_for
 
@@ -38,7 +38,7 @@ def texts(browser, selector):
 def follow(browser, watch):
     """Opens the live page, and waits until it holds the answer open by which it learns of the end."""
     browser.get(watch.url)
-    wait_for(lambda: any(client.more for client in list(server._shared._listener._clients.values())))
+    wait_for(lambda: any(client.more for client in list(endpoints._shared._listener._clients.values())))
 
 
 def open_saved(browser, folder, *runs):
