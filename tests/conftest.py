@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import gradwatch
+from gradwatch.core import ended_watches
 from gradwatch.core.agent import agents
+from gradwatch.heap import referrers
 from gradwatch.heap.search import Search
 from gradwatch.memory import nvml
 from gradwatch.rules.leaks.finished_models import trials
@@ -26,6 +28,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # Tests read a message straight after its step, however busy the machine is.
 messages._PATIENCE_SECONDS = 30
+# What other tests have imported counts towards this limit, though it is frozen and no scan goes through it.
+referrers._MAX_HEAP_BLOCKS = sys.maxsize
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -125,6 +129,8 @@ def no_watch_outlives_its_test():
         if thread.name.startswith("gradwatch-"):
             thread.join(30)
             assert not thread.is_alive(), f"{thread.name} outlived its test"
+    # The next test's watch would otherwise report how these ended, to this test's outputs.
+    ended_watches.forget()
 
 
 @pytest.fixture(autouse=True)
