@@ -11,9 +11,9 @@ import re
 import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product, takewhile
 from typing import NamedTuple
 
 from gradwatch.model.models import Models
@@ -26,6 +26,8 @@ from gradwatch.support.wording import printable
 _OUTSIDE = "outside the layers"
 _FORMS_OF_A_WEIGHT = "TBackward0", "ToCopyBackward0"
 _MOST_MODULES = 5
+# The numbers of "blocks.7", and then also those of "layer2".
+_NUMBERS_IN_NAMES = r"(?<![^.])\d+(?![^.])", r"\d+(?![^.])"
 _MOST_OPERATIONS = 3
 _MOST_TIES = 2
 _MOST_LEAVES = 6
@@ -68,8 +70,8 @@ class Folder:
             boundaries = _step_boundaries(dates, marks, list(starts))
             names = {id(tensor): name for name, tensor in self._models.parameters().items()}
             oldest_first = sorted(dates, key=dates.__getitem__)
-            places = _places(oldest_first, dates, boundaries, _modules_of(walk, names, oldest_first))
-            short_names = _shortened({place.module for place in places.values() if place.module is not None})
+            places = _places(oldest_first, dates, boundaries, _modules_of(self._readers(walk, names), oldest_first))
+            short_names = _shortened(Counter(place.module for place in places.values() if place.module is not None))
             box_of = {
                 node: _OUTSIDE if place.module is None else short_names[place.module] for node, place in places.items()
             }
@@ -88,6 +90,16 @@ class Folder:
                 _leaves(walk, names),
                 is_cut_short=not walk.complete,
             )
+
+    def _readers(self, walk: Walk, names: Mapping[int, str]) -> Iterator[tuple[Node, str]]:
+        """Yields each node that reads a parameter, with its name. A frozen one shows only in what the node saved."""
+        yield from ((node, names[id(leaf.variable)]) for node, leaf in walk.leaf_edges if id(leaf.variable) in names)
+        parameters = self._models.parameters().items()
+        frozen = {
+            key: name for name, tensor in parameters if not tensor.requires_grad for key in storage_keys([tensor])
+        }
+        for node in graph.savers(walk.nodes) if frozen else ():
+            yield from ((node, frozen[key]) for key in storage_keys(saved_tensors.kept_by(node)) if key in frozen)
 
     def _boxes(self, steps: Sequence[list[Node]], box_of: Mapping[Node, str], roots: set[Node]) -> tuple[Box, ...]:
         models = self._models
@@ -145,18 +157,37 @@ def _step_boundaries(dates: Mapping[Node, int], marks: Mapping[Node, Mark], star
     if len(known) > 1 and known[-1][1].weight > 1 and known[-1][0] < starts[0]:
         (start, first), (end, last) = known[0], known[-1]
         boundaries += range(end, starts[0], max(round((end - start) / (last.step - first.step)), 1))
-    return sorted({*starts, *boundaries})
+    sampled_batches = [(date - lead, mark) for date, mark in ordered if mark.validation and mark.serial]
+    return sorted({*starts, *boundaries, *_between_batches(sampled_batches, max(dates.values()))})
 
 
-def _modules_of(walk: Walk, names: Mapping[int, str], oldest_first: Sequence[Node]) -> dict[Node, str]:
-    """Returns the module of each node that reads a parameter, as it is or transposed or cast."""
-    parameters = ((node, names.get(id(leaf.variable))) for node, leaf in walk.leaf_edges)
-    modules = {node: name.rpartition(".")[0] for node, name in parameters if name}
+def _between_batches(anchors: Sequence[tuple[int, Mark]], newest_date: int) -> Iterator[int]:
+    """Yields the dates at which the unmarked batches of each validation began, if they are all alike."""
+    for (start, first), (end, second) in pairwise(anchors):
+        if first.step == second.step and second.serial > first.serial:
+            nodes_per_batch = max((end - start) // (second.serial - first.serial), 1)
+            yield from range(start, newest_date + 1 if second is anchors[-1][1] else end, nodes_per_batch)
+
+
+def _modules_of(readers: Iterable[tuple[Node, str]], oldest_first: Sequence[Node]) -> dict[Node, str]:
+    """Returns the module of each node that reads a parameter, as it is or transposed or cast.
+
+    A node that reads those of several, as compiled code does, belongs to the module that has them all.
+    """
+    paths = defaultdict[Node, list[list[str]]](list)
+    for node, parameter in readers:
+        paths[node].append(parameter.split(".")[:-1])
+    modules = {node: _common_parent(own) for node, own in paths.items()}
     for node in oldest_first:
         for child, _ in node.next_functions:
             if child in modules and type(child).__name__ in _FORMS_OF_A_WEIGHT:
                 modules.setdefault(node, modules[child])
     return modules
+
+
+def _common_parent(paths: Sequence[Sequence[str]]) -> str:
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return ".".join(names[0] for names in shared)
 
 
 def _leading_to_a_layer(oldest_first: Sequence[Node], modules: Mapping[Node, str]) -> set[Node]:
@@ -199,19 +230,32 @@ def _places(
     return places
 
 
-def _shortened(modules: set[str]) -> dict[str, str]:
+def _shortened(nodes_by_module: Counter[str]) -> dict[str, str]:
     """Returns a name for each module's box. Where there are many, like modules and then whole parts share one."""
-    short = {name: name for name in modules}
-    if len(short) > _MOST_MODULES:
-        short = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in short}
-    depth = max((name.count(".") + 1 for name in short), default=0)
-    while len(set(short.values())) > _MOST_MODULES:
-        depth -= 1
-        short = {name: ".".join(folded.split(".")[:depth]) for name, folded in short.items()}
+    short = {name: name for name in nodes_by_module}
+    deepest = max((name.count(".") + 1 for name in short), default=0)
+    for depth, pattern in product(range(deepest, 0, -1), _NUMBERS_IN_NAMES):
+        if len(set(short.values())) <= _MOST_MODULES:
+            break
+        short = _alike_together({name: ".".join(name.split(".")[:depth]) for name in short}, pattern)
+    nodes_by_box = Counter[str]()
+    for name, box in short.items():
+        nodes_by_box[box] += nodes_by_module[name]
+    if len(nodes_by_box) > _MOST_MODULES:
+        largest = dict(nodes_by_box.most_common(_MOST_MODULES - 1))
+        others = f"{len(nodes_by_box) - len(largest):,} other parts"
+        short = {name: box if box in largest else others for name, box in short.items()}
     titles = {"": "the model", "*": "the numbered layers"}
     return {
         name: titles.get(folded, f"layer {folded}" if folded.isdecimal() else folded) for name, folded in short.items()
     }
+
+
+def _alike_together(boxes: Mapping[str, str], pattern: str) -> dict[str, str]:
+    """Gives one name to the boxes that differ only where the pattern matches. `layer*.*` is written `layer*`."""
+    starred = {box: re.sub(r"\*(\.\*)+$", "*", re.sub(pattern, "*", box)) for box in boxes.values()}
+    alike = Counter(starred.values())
+    return {name: starred[box] if alike[starred[box]] > 1 else box for name, box in boxes.items()}
 
 
 def _ties(steps: Sequence[list[Node]], box_of: Mapping[Node, str]) -> tuple[Tie, ...]:

@@ -34,6 +34,7 @@ class Marks:
         # Graphs to leave out before the next mark, and that mark's weight.
         self._skips = 0
         self._weight = 1
+        self._next_serial = 1
 
     @property
     def is_exact(self) -> bool:
@@ -55,6 +56,8 @@ class Marks:
             self._weight = 1 << max((self.count() // _MARKS_PER_DOUBLING).bit_length(), 1)
             # As if each graph had one chance in `_weight`, but with one draw for a mark instead of one for a step.
             self._skips = int(math.log1p(-self._random.random()) / math.log1p(-1 / self._weight))
+            mark.serial = self._next_serial
+            self._next_serial += self._skips + 1
             self.count = self._estimate
         return mark
 

@@ -37,6 +37,8 @@ class Mark:
     validation: bool
     # How many graphs it stands for.
     weight = 1
+    # Once only some graphs are marked, its graph's number among those made since. Otherwise 0.
+    serial = 0
     # A backward has run without retain_graph, so the saved tensors are gone.
     freed = False
     retired = False

@@ -1,6 +1,7 @@
 """`watch.graph()`, and the pictures that come with findings."""
 
 import subprocess
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -56,6 +57,47 @@ def test_many_like_layers_share_a_box():
     model = nn.ModuleDict({"blocks": nn.Sequential(*(nn.Linear(4, 4) for _ in range(100))), "head": nn.Linear(4, 1)})
     graph = gradwatch.attach(model).graph(model.head(model.blocks(torch.ones(1, 4))))
     assert nodes_by_box(graph, False) == {"head": 2, "blocks.*": 200}
+
+
+def boxes_of(**layers):
+    model = nn.Sequential(OrderedDict(layers))
+    graph = gradwatch.attach(model).graph(model(torch.ones(1, 4)))
+    return nodes_by_box(graph, False)
+
+
+def test_the_stages_of_a_resnet_share_a_box():
+    stages = {f"layer{number}": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for number in range(1, 5)}
+    assert boxes_of(conv1=nn.Linear(4, 4), **stages, fc=nn.Linear(4, 1)) == {"fc": 2, "layer*": 16, "conv1": 2}
+
+
+def test_of_many_unlike_parts_the_largest_keep_their_names():
+    small = {name: nn.Linear(4, 4) for name in "abcdef"}
+    boxes = boxes_of(**small, trunk=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    assert (len(boxes), boxes["trunk"], boxes["3 other parts"]) == (5, 4, 6)
+
+
+def test_a_frozen_layer_has_its_own_box():
+    needs_saved_tensors()
+    backbone = nn.Linear(4, 4).requires_grad_(False)
+    assert boxes_of(adapter=nn.Linear(4, 4), backbone=backbone) == {"backbone": 1, "adapter": 2}
+
+
+def test_a_node_that_reads_several_layers_belongs_to_their_parent():
+    model = nn.ModuleDict({"trunk": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))})
+    graph = gradwatch.attach(model).graph(torch.stack([layer.weight for layer in model.trunk]))
+    assert nodes_by_box(graph, False) == {"trunk": 1}
+
+
+def test_batches_of_validation_are_counted_where_only_some_are_marked(watched, monkeypatch):
+    monkeypatch.setattr("gradwatch.graphs.marks._EXACT_UP_TO", 64)
+    monkeypatch.setattr("gradwatch.graphs.marks._MARKS_PER_DOUBLING", 64)
+    model, opt, watch = watched
+    train(model, opt, 2)
+    model.eval()
+    total = 0
+    for _ in range(500):
+        total += loss_of(model)
+    assert watch.graph(total).steps == pytest.approx(500, abs=10)
 
 
 def test_a_tensor_without_a_graph_and_a_thing_that_is_no_tensor(watched):
