@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from gradwatch.records import Site
 from gradwatch.support import markup
@@ -11,6 +13,7 @@ from gradwatch.support.wording import printable, size, table
 # The holder of the tensors to which no variable was found to lead.
 NO_VARIABLE = "(no variable found)"
 _HOLDERS_SHOWN = 20
+_FIGURES = "bytes", "tensors", "graphs"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,16 @@ class Holder:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """A large storage. It has the same serial in every snapshot."""
+
+    serial: int
+    holder: str
+    device: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """All tensor memory by holder, largest first. Each storage counts once. `later - earlier` is what grew."""
 
@@ -38,20 +51,27 @@ class Snapshot:
     cut_short: str | None = None
     # In a difference, the step of the earlier snapshot.
     since_step: int | None = None
+    # By these, a difference tells memory that has changed its holder from memory that is new.
+    storages: tuple[Storage, ...] = field(default=(), repr=False, compare=False)
 
     def __sub__(self, earlier: Snapshot) -> Snapshot:
         if not isinstance(earlier, Snapshot):
             return NotImplemented
-        before = {(holder.name, holder.device): holder for holder in earlier.holders}
+        old_bytes, old_tensors, old_graphs = (
+            Counter({(holder.name, holder.device): getattr(holder, figure) for holder in earlier.holders})
+            for figure in _FIGURES
+        )
+        # A storage that both snapshots have is taken to have had its later holder all along.
+        later_holders = {storage.serial: storage.holder for storage in self.storages}
+        for storage in earlier.storages:
+            for name, sign in (storage.holder, -1), (later_holders.get(storage.serial, storage.holder), 1):
+                old_bytes[name, storage.device] += sign * storage.bytes
+                old_tensors[name, storage.device] += sign
         grown = []
         for holder in self.holders:
-            old = before.get((holder.name, holder.device)) or replace(holder, bytes=0, tensors=0, graphs=0)
+            key = holder.name, holder.device
             change = Holder(
-                holder.name,
-                holder.device,
-                holder.bytes - old.bytes,
-                holder.tensors - old.tensors,
-                holder.graphs - old.graphs,
+                *key, holder.bytes - old_bytes[key], holder.tensors - old_tensors[key], holder.graphs - old_graphs[key]
             )
             if change.bytes > 0 or (change.bytes == 0 and change.graphs > 0):
                 grown.append(change)
@@ -60,6 +80,12 @@ class Snapshot:
             unattributed -= earlier.unattributed_bytes or 0
         cut_short = self.cut_short or earlier.cut_short
         return Snapshot(self.step, largest_first(grown), unattributed, cut_short, since_step=earlier.step or 0)
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the fields that mean something outside this process."""
+        fields = asdict(replace(self, storages=()))
+        del fields["storages"]
+        return fields
 
     @property
     def title(self) -> str:
@@ -78,7 +104,7 @@ class Snapshot:
         rest = self.holders[_HOLDERS_SHOWN:]
         for device in dict.fromkeys(holder.device for holder in rest):
             small = [holder for holder in rest if holder.device == device]
-            sums = (sum(getattr(holder, field) for holder in small) for field in ("bytes", "tensors", "graphs"))
+            sums = (sum(getattr(holder, figure) for holder in small) for figure in _FIGURES)
             shown.append(Holder(f"({len(small):,} more)", device, *sums))
         rows: list[tuple[str, ...]] = [
             (holder.name, holder.device, size(holder.bytes), f"{holder.tensors:,}", f"{holder.graphs:,}")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +22,7 @@ from gradwatch.support.wording import count, printable, table
 
 _REQUEST_SECONDS = 15.0
 _POLL_SECONDS = 0.1
+_SECONDS_BEFORE_HINT = 10.0
 _LONGEST_ANSWER_BYTES = 64 * 2**20
 
 
@@ -73,7 +76,7 @@ def _inspect(options: argparse.Namespace) -> int:
         return 130
     why_not = None if snapshot else printable(f"there is no snapshot: {answer.get('why_not')}")
     if options.json:
-        figures = dataclasses.asdict(snapshot) if snapshot else {"holders": None, "note": why_not}
+        figures = snapshot.as_json() if snapshot else {"holders": None, "note": why_not}
         show(json.dumps({"stacks": list(map(dataclasses.asdict, stacks)), **figures}, indent=2))
     else:
         show(str(snapshot or why_not))
@@ -143,8 +146,20 @@ def _visit(pid: int, steps: int) -> dict[str, Any]:
 def _wait_for_snapshot(url: str, question: str, steps: int) -> dict[str, Any]:
     if steps:
         tell("inspect", f"waiting for {count(steps, 'step')}")
-    while (answer := _post(url, f"inspect/answer?id={question}")).get("is_pending"):
-        time.sleep(_POLL_SECONDS)
+    first_step = None
+    hint_at = time.monotonic() + _SECONDS_BEFORE_HINT if steps else math.inf
+    try:
+        while (answer := _post(url, f"inspect/answer?id={question}")).get("is_pending"):
+            first_step = answer.get("step") if first_step is None else first_step
+            if answer.get("step") == first_step and time.monotonic() > hint_at:
+                hint_at = math.inf
+                tell("inspect", "the job runs but has taken no step, as in an evaluation; leave out --steps to ask now")
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt:
+        # The job takes one question at a time, so this one would be in the way of the next.
+        with suppress(InspectError):
+            _post(url, f"inspect/withdraw?id={question}")
+        raise
     return answer
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import time
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 
 import torch
@@ -15,7 +16,7 @@ from gradwatch.heap.census import Census, Holding, live_tensors
 from gradwatch.read import frames, gc_pause, graph, saved_tensors
 from gradwatch.read.modules import named_modules
 from gradwatch.read.tensors import Node, dense_parts, is_exactly, node_of, read_device, read_grad, storage_of
-from gradwatch.snapshots import NO_VARIABLE, Holder, Snapshot, largest_first
+from gradwatch.snapshots import NO_VARIABLE, Holder, Snapshot, Storage, largest_first
 
 # The CPU time for the user's variables, for the graphs, and for the search beyond them.
 _USER_SECONDS = 0.6
@@ -24,22 +25,25 @@ _FURTHER_SECONDS = 0.25
 # Libraries keep some small tensors of their own, which are not worth a search through all of their modules.
 _BYTES_WORTH_A_SEARCH = 2**20
 _MOST_NODES = 1_000_000
+_LARGE_STORAGE_BYTES = 2**16
 
+# An address is used again once it is freed, so a large storage is known by a number from one snapshot to the next.
+_serials = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+_new_serials = itertools.count(time.time_ns())
 
-@dataclass
-class _Account:
-    bytes: Counter[str] = field(default_factory=Counter)
-    tensors: Counter[str] = field(default_factory=Counter)
-    graphs: Counter[str] = field(default_factory=Counter)
+# A storage's device, address and size. Slices of one NumPy array are storages of their own, and may overlap.
+_Extent = tuple[torch.device, int, int]
 
 
 class _Ledger:
     def __init__(self, mark_key: str | None) -> None:
-        self.accounts = defaultdict[str, _Account](_Account)
         self.has_walked_all = True
         self._mark_key = mark_key
         self._seconds_left = _GRAPH_SECONDS
-        self._addresses: set[tuple[torch.device, int]] = set()
+        self._owners: dict[_Extent, str] = {}
+        self._serials: dict[_Extent, int] = {}
+        # By holder and device.
+        self._graphs = Counter[tuple[str, str]]()
         self._tensor_ids: set[int] = set()
         self._nodes: set[Node] = set()
 
@@ -53,27 +57,50 @@ class _Ledger:
             if roots:
                 self._count_graphs(name, roots)
 
-    def uncounted(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        return [tensor for tensor in tensors if id(tensor) not in self._tensor_ids]
+    def strays(self, tensors: Iterable[Tensor]) -> dict[_Extent, Tensor]:
+        """Returns the memory of these tensors that no holder has, each with a tensor on it."""
+        unmet = (tensor for tensor in tensors if id(tensor) not in self._tensor_ids)
+        return self.still_stray({extent: tensor for tensor in unmet for extent, _ in _storages(tensor)})
 
-    def bytes_of(self, tensors: Iterable[Tensor]) -> int:
-        """Returns the bytes that these tensors would add."""
-        return sum({key: amount for key, amount in _storages(tensors) if key not in self._addresses}.values())
+    def still_stray(self, strays: Mapping[_Extent, Tensor]) -> dict[_Extent, Tensor]:
+        return {extent: tensor for extent, tensor in strays.items() if extent not in self._owners}
+
+    def enter_strays(self, strays: Mapping[_Extent, Tensor]) -> None:
+        # There can be millions of small ones, so their storages are not read again.
+        self._owners.update(dict.fromkeys(strays, NO_VARIABLE))
+        rest = [tensor for (_, _, size), tensor in strays.items() if size >= _LARGE_STORAGE_BYTES or node_of(tensor)]
+        self.enter([(NO_VARIABLE, rest)])
 
     def holders(self) -> list[Holder]:
+        sizes = Counter[tuple[str, str]]()
+        tensors = Counter[tuple[str, str]]()
+        by_device = defaultdict[torch.device, list[tuple[int, int, str]]](list)
+        for (device, start, size), name in self._owners.items():
+            by_device[device].append((start, start + size, name))
+        for device, ranges in by_device.items():
+            device_name = str(device)
+            counted_up_to = 0
+            for start, end, name in sorted(ranges):
+                tensors[name, device_name] += 1
+                if end > counted_up_to:
+                    sizes[name, device_name] += end - max(start, counted_up_to)
+                    counted_up_to = end
         return [
-            Holder(name, device, account.bytes[device], account.tensors[device], account.graphs[device])
-            for name, account in self.accounts.items()
-            for device in account.bytes.keys() | account.graphs.keys()
+            Holder(*account, sizes[account], tensors[account], self._graphs[account])
+            for account in tensors.keys() | self._graphs.keys()
         ]
 
+    def large_storages(self) -> tuple[Storage, ...]:
+        return tuple(
+            Storage(serial, self._owners[extent], str(extent[0]), extent[2]) for extent, serial in self._serials.items()
+        )
+
     def _count(self, name: str, tensors: Iterable[Tensor]) -> None:
-        for address, amount in _storages(tensors):
-            if address not in self._addresses:
-                self._addresses.add(address)
-                device = str(address[0])
-                self.accounts[name].bytes[device] += amount
-                self.accounts[name].tensors[device] += 1
+        for tensor in tensors:
+            for extent, storage in _storages(tensor):
+                self._owners.setdefault(extent, name)
+                if extent[2] >= _LARGE_STORAGE_BYTES:
+                    self._serials.setdefault(extent, _serials.setdefault(storage, next(_new_serials)))
 
     def _count_graphs(self, name: str, roots: Mapping[Node, Tensor]) -> None:
         began = time.thread_time()
@@ -88,7 +115,7 @@ class _Ledger:
         marks = walk.marks(self._mark_key) if self._mark_key else set()
         weights = {mark if mark.validation else mark.step: mark.weight for mark in marks}
         device = str(read_device(next(iter(roots.values()))))
-        self.accounts[name].graphs[device] += sum(weights.values()) or len(roots)
+        self._graphs[name, device] += sum(weights.values()) or len(roots)
         self._seconds_left -= time.thread_time() - began
 
 
@@ -119,7 +146,7 @@ def take(
     unattributed = None
     if allocated:
         unattributed = max(sum(allocated.values()) - sum(item.bytes for item in holders if item.device in allocated), 0)
-    return Snapshot(step, largest_first(holders), unattributed, cut_short)
+    return Snapshot(step, largest_first(holders), unattributed, cut_short, storages=ledger.large_storages())
 
 
 def _fill(ledger: _Ledger, census: Census, optimizers: Sequence[object], is_alone: bool) -> str | None:
@@ -127,34 +154,43 @@ def _fill(ledger: _Ledger, census: Census, optimizers: Sequence[object], is_alon
     census.through_user_code(optimizers, time.thread_time() + _USER_SECONDS)
     _enter_holdings(ledger, census)
     if not is_alone:
-        return "other threads are training, so only this thread's variables were searched"
-    strays = ledger.uncounted(live_tensors())
+        return "another thread that has trained is still alive, so only this thread's local variables were searched"
+    strays = ledger.strays(live_tensors())
     is_unfinished = not census.is_through_user_code
-    if ledger.bytes_of(strays) >= _BYTES_WORTH_A_SEARCH:
+    if _are_worth_a_search(strays):
         has_seen_all = census.through_the_rest(time.thread_time() + _FURTHER_SECONDS)
         _enter_holdings(ledger, census)
-        is_unfinished = not has_seen_all and ledger.bytes_of(strays) >= _BYTES_WORTH_A_SEARCH
-    ledger.enter([(NO_VARIABLE, ledger.uncounted(strays))])
+        strays = ledger.still_stray(strays)
+        is_unfinished = not has_seen_all and _are_worth_a_search(strays)
+    ledger.enter_strays(strays)
     if not ledger.has_walked_all:
         return "some graphs were too long to walk, so what they have saved is only partly counted"
-    if is_unfinished and NO_VARIABLE in ledger.accounts:
-        return f"time ran out, so the tensors under {NO_VARIABLE} may have a variable after all"
+    if is_unfinished and strays:
+        holding = census.unfinished()
+        where = f" in `{census.name_of(holding)}`" if holding else ""
+        return f"time ran out{where}, so the tensors under {NO_VARIABLE} may have a variable after all"
     return None
 
 
+def _are_worth_a_search(strays: Iterable[_Extent]) -> bool:
+    return sum(size for _, _, size in strays) >= _BYTES_WORTH_A_SEARCH
+
+
 def _enter_holdings(ledger: _Ledger, census: Census) -> None:
-    def order(holding: Holding) -> tuple[int, int]:
+    def order(holding: Holding) -> tuple[int, bool, int]:
         # A list comes before the loop variable that is on its last item.
-        return holding.role, -(len(holding.tensors) + (not issubclass(type(holding.trail.value), Tensor)))
+        items = len(holding.tensors) + (not issubclass(type(holding.trail.value), Tensor))
+        return holding.role, holding.is_in_a_library, -items
 
     holdings = sorted((holding for holding in census.holdings.values() if holding.tensors), key=order)
     ledger.enter([(census.name_of(holding), holding.tensors) for holding in holdings])
+    for holding in holdings:
+        holding.tensors.clear()
 
 
-def _storages(tensors: Iterable[Tensor]) -> Iterable[tuple[tuple[torch.device, int], int]]:
-    """Yields the address and the whole size of each storage, so that a view counts with all that it pins."""
-    for tensor in tensors:
-        # A subclass's own way to list its parts is the user's code. Its attributes are searched instead.
-        for part in dense_parts(tensor) if is_exactly(tensor, Tensor, nn.Parameter) else (tensor,):
-            if (storage := storage_of(part)) is not None:
-                yield (storage.device, storage.data_ptr()), storage.nbytes()
+def _storages(tensor: Tensor) -> Iterator[tuple[_Extent, torch.UntypedStorage]]:
+    """Yields each storage with its whole extent, so that a view counts with all that it pins."""
+    # A subclass's own way to list its parts is the user's code. Its attributes are searched instead.
+    for part in dense_parts(tensor) if is_exactly(tensor, Tensor, nn.Parameter) else (tensor,):
+        if (storage := storage_of(part)) is not None:
+            yield (storage.device, storage.data_ptr(), storage.nbytes()), storage

@@ -22,6 +22,7 @@ from gradwatch.heap.places import Trail
 from gradwatch.heap.spelling import PathFormatter
 from gradwatch.read import frames, objects
 from gradwatch.read.frame_locals import variables
+from gradwatch.read.host_copies import HostCopy
 from gradwatch.read.objects import Layout, Via
 from gradwatch.read.tensors import read_base, read_grad, read_is_leaf, version_of
 
@@ -53,6 +54,10 @@ class Holding:
 
     trail: Trail
     role: Role = Role.VARIABLE
+    # It was found once the user's own variables had all been followed.
+    is_in_a_library: bool = False
+    has_tensors: bool = False
+    # Those that have not been entered in the accounts yet.
     tensors: list[Tensor] = field(default_factory=list)
 
 
@@ -88,6 +93,7 @@ class Census:
         self._models = models
         self._layer_ids = layer_ids
         self._is_alone = is_alone
+        self._is_in_libraries_frames = False
         self._enters_libraries = False
         self._reached: set[int] = set()
         self._layouts: dict[int, Layout] = {}
@@ -97,6 +103,7 @@ class Census:
     def through_user_code(self, optimizers: Iterable[object], deadline: float) -> None:
         """Goes from the frames and the user's modules, and then from the models and these optimizers."""
         for origin in ("user", "library"):
+            self._is_in_libraries_frames = origin == "library"
             # Outermost first: the caller's name for an object outlasts the callee's.
             for frame in reversed(self._stack):
                 is_readable = self._is_alone or frame.f_code.co_name != "<module>"
@@ -106,6 +113,9 @@ class Census:
                         self._add_namespace(frame.f_globals)
             if origin == "user":
                 self._add_modules(lambda file: frames.origin(file) == "user")
+            else:
+                # A notebook or a prompt keeps the last error's frames, and with them their variables.
+                self._add_root("sys.last_traceback", getattr(sys, "last_traceback", None))
             self._drain(deadline)
         self.is_through_user_code = not self._queue
         # These are named even where time has run out.
@@ -128,6 +138,11 @@ class Census:
         self._enters_libraries = True
         self._add_modules(lambda file: frames.origin(file) == "library")
         return self._drain(deadline) and not self._backlogs
+
+    def unfinished(self) -> Holding | None:
+        """Returns the container that was being read when time ran out, if tensors had been found in it."""
+        holding = self._queue[0].holding if self._queue else None
+        return holding if holding and holding.has_tensors else None
 
     def name_of(self, holding: Holding) -> str:
         path = self._formatter.path(holding.trail)
@@ -190,6 +205,7 @@ class Census:
         tensor = visit.trail.value
         holding = visit.holding or self._holding(visit.trail)
         holding.tensors.append(tensor)
+        holding.has_tensors = True
         if visit.backlog and not visit.backlog.is_opened:
             self._open(visit.backlog)
         # Asking a view whether it is a leaf rebuilds its node if its base was written to, and that can raise.
@@ -209,9 +225,9 @@ class Census:
         origin = frames.origin(file) if file else "plumbing"
         if self._is_alone and (origin == "user" or (origin == "library" and self._enters_libraries)):
             self._reached.add(id(value))
-            for name, held in list((objects.class_attributes(value) if is_class else value.__dict__).items()):
+            for name, held in objects.variables_in(objects.class_attributes(value) if is_class else value.__dict__):
                 is_skipped = origin == "library" and type(held) in (types.FunctionType, types.ModuleType, property)
-                if type(name) is str and name[:2] != "__" and not is_skipped:
+                if not is_skipped:
                     self._offer(visit, "attribute", name, held)
 
     def _visit_object(self, visit: _Visit, layout: Layout) -> None:
@@ -299,7 +315,10 @@ class Census:
             holding = self._holding(visit.trail)
         # Past its holder, the way to an object is of no interest.
         trail = Trail(None if holding else visit.trail, via, key, value)
-        self._queue.append(_Visit(trail, holding, visit.module, visit.backlog, visit.depth + 1))
+        # A row's tensors go ahead of the next row, so that a long table is not all in vain when time runs out.
+        is_in_a_row = visit.holding is not None and type(value) is Tensor
+        enqueue = self._queue.appendleft if is_in_a_row else self._queue.append
+        enqueue(_Visit(trail, holding, visit.module, visit.backlog, visit.depth + 1))
 
     def _named(self, visit: _Visit) -> Trail:
         return visit.holding.trail if visit.holding else visit.trail
@@ -308,20 +327,26 @@ class Census:
         """The holding keeps its trail alive, so the id stays that trail's."""
         holding = self.holdings.get((id(trail), role))
         if holding is None:
-            holding = self.holdings[id(trail), role] = Holding(trail, role)
+            holding = self.holdings[id(trail), role] = Holding(trail, role, self._is_in_libraries_frames)
         return holding
 
 
 def live_tensors() -> list[Tensor]:
-    """Returns all tensors that the collector knows of.
+    """Returns all tensors that the collector knows of, but for the few values that gradwatch has copied."""
+    found = _live_instances([Tensor, HostCopy])
+    own = {id(value) for copy in found if type(copy) is HostCopy for value in vars(copy).values()}
+    return [tensor for tensor in found if type(tensor) is not HostCopy and id(tensor) not in own]
+
+
+def _live_instances(classes: list[type]) -> list[Any]:
+    """Returns the instances of these classes and of their subclasses.
 
     No Python runs from the listing of all objects to its end, so no other thread can. That list has tuples that other
     threads are still building, and they would fail if it were held.
     """
-    classes: list[type] = [Tensor]
     # The list grows as it is read, until it has every subclass.
-    for tensor_class in classes:
-        classes += type.__subclasses__(tensor_class)
+    for known in classes:
+        classes += type.__subclasses__(known)
     class_ids = set(map(id, classes))
     everything: list[Any] = []
     fill = map(everything.extend, starmap(gc.get_objects, [()]))

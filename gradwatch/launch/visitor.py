@@ -87,7 +87,7 @@ def answer_to(path: str) -> None:
 
     data: dict[str, Any] = {"stacks": list(map(dataclasses.asdict, stacks.of_threads(set())))}
     if hasattr(sys.modules.get("torch"), "compile"):
-        data["snapshot"] = dataclasses.asdict(_snapshot())
+        data["snapshot"] = _snapshot().as_json()
     else:
         data["why_not"] = "it has not imported torch"
     Path(f"{path}.draft").write_text(json.dumps(data))

@@ -37,8 +37,8 @@ _HAS_GC = 1 << 14
 # Past this length even skipping through a dict, set or deque takes too long, so only its first items are read.
 _MAX_ITEMS_SCANNED = 200_000
 _MAX_ATTRIBUTES = 2048
-# IPython repeats each entry of `Out` as `_7`.
-_NOTEBOOK_ALIAS = re.compile(r"_+|_\d+|_oh")
+# IPython repeats each entry of `Out` as `_7`, and has three names that lead into its own shell.
+_NOTEBOOK_ALIAS = re.compile(r"_+|_\d+|_oh|get_ipython|exit|quit")
 LruCache = type(functools.lru_cache(lambda: None))
 
 # These are the descriptors of `type` itself, so that no property of a metaclass runs.

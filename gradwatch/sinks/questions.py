@@ -21,7 +21,7 @@ from gradwatch.status import Source
 
 # A browser lets another site's page send a header of this kind only if the server agrees, which ours never does.
 HEADER = "x-gradwatch"
-PATHS_OF_QUESTIONS = "/inspect", "/inspect/answer", "/inspect/peak"
+PATHS_OF_QUESTIONS = "/inspect", "/inspect/answer", "/inspect/withdraw", "/inspect/peak"
 MOST_STEPS = 100_000
 # A question whose answer has not been asked for in this long is dropped.
 _ABANDONED_SECONDS = 10.0
@@ -71,6 +71,10 @@ class Desk:
         self._drop_abandoned()
         if address.path == "/inspect/answer":
             return self._fetch(query.get("id"))
+        if address.path == "/inspect/withdraw":
+            if self._question and self._question.id == query.get("id"):
+                self._drop(self._question)
+            return _json({})
         if not watches:
             return refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no model is being watched")
         source, answerer = max(watches, key=lambda watch: watch[0].status().last_activity or 0)
@@ -114,11 +118,11 @@ class Desk:
         question.fetched_at = time.monotonic()
         if not question.answers and (silence := _silence(question)) is None:
             question.answerer.remind()
-            return _json({"is_pending": True})
+            return _json({"is_pending": True, "step": question.source.status().steps})
         self._drop(question)
         if snapshot := next(iter(question.answers), None):
             shown = {"title": snapshot.title, "rows": snapshot.rows(), "notes": snapshot.notes()}
-            return _json({"snapshot": dataclasses.asdict(snapshot), **shown})
+            return _json({"snapshot": snapshot.as_json(), **shown})
         return _json({"why_not": "gradwatch had an internal error" if question.answers else silence})
 
     def _drop(self, question: _Question) -> None:

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -99,6 +100,52 @@ def test_a_view_counts_with_what_it_pins_and_a_storage_counts_once(watched):
     later = watch.snapshot()
     assert grown(later, earlier) == {"corner": 4 * MIB, "rows": 2 * MIB}
     assert (by_name(later)["rows"].tensors, len(corner), len(same_rows)) == (1, 1, 3)
+
+
+def test_memory_that_changes_its_holder_has_not_grown(watched):
+    _, _, watch = watched
+    data_set, seen, old = block(8), [], [block() for _ in range(10)]
+    new = old[:9]
+    earlier = watch.snapshot()
+    seen += [data_set[:4], data_set[4:8]]
+    new += [block(2), block(2)]
+    later = watch.snapshot()
+    assert by_name(later)["seen"].bytes == 8 * MIB
+    assert grown(later, earlier) == {"new": 4 * MIB}
+
+
+def test_overlapping_windows_on_an_array_count_once(watched):
+    _, _, watch = watched
+    series = np.zeros(MIB, dtype=np.uint8)
+    windows = [torch.from_numpy(series[start : start + MIB // 2]) for start in range(0, MIB // 2 + 1, 4096)]
+    windows.insert(0, torch.from_numpy(series[:1]))
+    assert by_name(watch.snapshot())["windows"].bytes == MIB
+
+
+def test_its_own_tensors_and_the_views_that_a_graph_saved_are_no_strays(watched):
+    model, opt, watch = watched
+    earlier = watch.snapshot()
+    train(model, opt, 20)
+    cell, state = nn.GRUCell(8, 16), None
+    for _ in range(10):
+        state = cell(torch.randn(4, 8), state)
+    watch.snapshot()
+    assert NO_VARIABLE not in grown(watch.snapshot(), earlier)
+
+
+def test_the_last_traceback_has_only_what_no_variable_does(watched, patience, monkeypatch):
+    def fail(shared):
+        only_here = block(4)
+        raise RuntimeError(len(only_here))
+
+    _, _, watch = watched
+    data_set = block(2)
+    with pytest.raises(RuntimeError) as raised:
+        fail(data_set)
+    monkeypatch.setattr(sys, "last_traceback", raised.tb.tb_next, raising=False)
+    del raised
+    holders = by_name(watch.snapshot())
+    assert (holders["sys.last_traceback"].bytes, holders["data_set"].bytes) == (4 * MIB, 2 * MIB)
 
 
 def test_one_tensor_in_a_large_container_is_found(watched, patience):

@@ -1,11 +1,14 @@
 """The requests that make a job work: who may ask, and how often."""
 
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gradwatch
+from gradwatch.cli import main
 from gradwatch.sinks import questions
 from gradwatch.sinks.listener import Request
 from tests.kit import MIB, counting_calls, mlp, step, train
@@ -30,7 +33,7 @@ def test_stacks_come_at_once_and_tensors_at_the_next_event(watched, steps_before
     train(model, opt, steps_before)
     _, question = post(watch)
     assert any("post(watch)" in frame["source"] for frame in question["stacks"][0]["frames"])
-    assert answer(watch, question) == {"is_pending": True}
+    assert answer(watch, question) == {"is_pending": True, "step": steps_before}
     train(model, opt, 2)
     holders = {holder["name"]: holder["bytes"] for holder in answer(watch, question)["snapshot"]["holders"]}
     assert holders["cache"] == cache[0].nbytes
@@ -66,6 +69,28 @@ def test_one_question_at_a_time_until_its_asker_has_gone(watched, monkeypatch):
     assert [post(watch)[0], post(watch)[0]] == [200, 409]
     assert post(watch, "inspect/answer?id=guess")[0] == 404
     monkeypatch.setattr(questions, "_ABANDONED_SECONDS", 0)
+    assert post(watch)[0] == 200
+
+
+def test_only_its_asker_can_withdraw_a_question(watched):
+    _, _, watch = watched
+    _, question = post(watch, "inspect?steps=5000")
+    post(watch, "inspect/withdraw?id=guess")
+    assert post(watch)[0] == 409
+    post(watch, f"inspect/withdraw?id={question['id']}")
+    assert post(watch)[0] == 200
+
+
+def test_the_command_says_when_no_step_comes_and_ctrl_c_frees_the_job(watched, monkeypatch, capsys):
+    def sleep(seconds):
+        raise KeyboardInterrupt
+
+    _, _, watch = watched
+    monkeypatch.setattr(questions, "_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("gradwatch.commands.inspect._SECONDS_BEFORE_HINT", -1)
+    monkeypatch.setattr("gradwatch.commands.inspect.time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
+    assert main(["inspect", watch.url, "--steps", "3"]) == 130
+    assert "has taken no step" in capsys.readouterr().err
     assert post(watch)[0] == 200
 
 
