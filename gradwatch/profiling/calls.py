@@ -67,6 +67,8 @@ class Calls:
     batch_size: int | None = None
     # The shape of the first input that had one.
     first_shape: tuple[int, ...] = ()
+    # The length of the list that it came in, if it did.
+    _listed_inputs: int = 0
     # From each of these dates on, nodes were made by the module at the same index of `_owners`.
     _dates: list[int] = field(default_factory=list)
     _owners: list[int] = field(default_factory=list)
@@ -109,6 +111,8 @@ class Calls:
             self.listed.append(call)
             if self._running and (outer := self._running[-1][1]):
                 outer.has_calls = True
+            if tensors and not self.first_shape and args and is_exactly(args[0], list, tuple):
+                self._listed_inputs = len(args[0])
             if tensors:
                 self._look_at_input(module, tensors[0])
         self._running.append((key, call))
@@ -163,6 +167,7 @@ class Calls:
         """Notes the batch size, and whether autocast is on.
 
         The batch is the first dimension of the first input, unless a sequence layer says that it is the second.
+        A list of samples, such as a detector's images, shows in a layer that gets them stacked.
         """
         with torch._C.DisableTorchFunction():
             shape = () if tensor.is_nested else tuple(tensor.shape)
@@ -170,9 +175,11 @@ class Calls:
         if not self.first_shape and shape:
             self.first_shape = shape
             self.batch_size = shape[0]
+        is_cell = isinstance(module, nn.RNNCellBase) and len(shape) == 2 and shape[0] in self.first_shape[:2]
+        is_stack = len(shape) == len(self.first_shape) + 1 and shape[:2] == (self._listed_inputs, *self.first_shape[:1])
         if module.__dict__.get("batch_first") is False and len(shape) == 3 and shape[1] in self.first_shape[:2]:
             self.batch_size = shape[1]
-        elif isinstance(module, nn.RNNCellBase) and len(shape) == 2 and shape[0] in self.first_shape[:2]:
+        elif is_cell or is_stack:
             self.batch_size = shape[0]
         self.autocast |= torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwatch.events.details import Backward, Failure
+from gradwatch.events.details import Applied, Backward, Failure, Update
 from gradwatch.events.listener import Listener
 from gradwatch.events.sampling import Sampler
 from gradwatch.events.step import Step, seconds_by_phase
@@ -178,6 +178,16 @@ class Profiler(Listener):
             trace = self._thread.trace
             assert trace
         trace.stage, trace.position = "train", step.locator.find()
+
+    def before_update(self, step: Step, update: Update) -> None:
+        """The first optimizer closes the step, so a second one's update comes in the next step's trace."""
+        if (trace := self._thread.trace) and not step.is_open:
+            trace.stage, trace.position = "train", update.tracked.position
+            self.join(step)
+
+    def after_update(self, step: Step, applied: Applied) -> None:
+        if (trace := self._thread.trace) and not step.is_open:
+            trace.stage, trace.position = "other", None
 
     def state_saved(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
         if (trace := self._thread.trace) and trace.stage != "train":

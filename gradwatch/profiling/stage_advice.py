@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gradwatch.plans import Outcome
 from gradwatch.profiles import Advice, Profile
 from gradwatch.profiling.advice import MIN_SAVING
 from gradwatch.profiling.stages import StagePeak
@@ -29,8 +30,19 @@ def applied(profile: Profile, stages: Sequence[StagePeak]) -> Profile:
         stages=tuple(stage.peak for stage in (top, *lower)),
         largest=top.largest,
         levers=(*profile.levers, *(lever for stage in stages for lever in stage.levers)),
-        outcomes=(*profile.outcomes, *(outcome for stage in stages for outcome in stage.outcomes)),
+        outcomes=(
+            *_with_other_work(profile.outcomes, stages),
+            *(outcome for stage in stages for outcome in stage.outcomes),
+        ),
     )
+
+
+def _with_other_work(training: Sequence[Outcome], stages: Sequence[StagePeak]) -> Iterator[Outcome]:
+    """The work between steps comes on top of what a step leaves, so a change to the training can lower its peak too."""
+    other = next((stage for stage in stages if stage.peak.stage == "other"), None)
+    for outcome in training:
+        at_most = min(other.peak.bytes, outcome.peak_bytes + other.added_bytes) if other else 0
+        yield replace(outcome, peak_bytes=max(outcome.peak_bytes, at_most))
 
 
 def _for_evaluation(stage: StagePeak) -> list[Advice]:
@@ -46,5 +58,8 @@ def _for_evaluation(stage: StagePeak) -> list[Advice]:
 
 def _for_other_work(stage: StagePeak, above: int) -> Iterator[Advice]:
     if stage.peak.stage == "other" and above >= MIN_SAVING * stage.peak.bytes:
-        text = f"what runs between two steps, such as loading or saving, takes {size(above)} more than any other stage"
-        yield Advice("other_work", f"{text}; have it copy less at a time")
+        text = (
+            f"what runs between two steps takes {size(above)} more than any other stage: if that is loading or saving, "
+            "copy less at a time; if it is another model, such as a teacher or an average, give it smaller batches"
+        )
+        yield Advice("other_work", text)

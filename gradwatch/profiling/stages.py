@@ -23,6 +23,8 @@ class StagePeak:
     largest: tuple[Allocation, ...] = ()
     levers: tuple[Lever, ...] = ()
     outcomes: tuple[Outcome, ...] = ()
+    # Of the work between steps: how far its peak is above what the training had left.
+    added_bytes: int = 0
 
 
 def of_trace(trace: Trace, log: BlockLog, step: int, names: Mapping[int, str], base: int) -> Iterator[StagePeak]:
@@ -38,7 +40,14 @@ def of_trace(trace: Trace, log: BlockLog, step: int, names: Mapping[int, str], b
         if stage == "evaluate":
             yield StagePeak(peak, largest, *_evaluation_levers(trace, log, stretches, base))
         else:
-            yield StagePeak(peak, largest)
+            yield StagePeak(peak, largest, added_bytes=log.levels[highest] - _left_by_training(trace, log, highest))
+
+
+def _left_by_training(trace: Trace, log: BlockLog, position: int) -> int:
+    """Returns the level at which the last training before this position ended."""
+    ends = (log.positions[stretch.end.mark] for stretch in trace.stretches if stretch.stage == "train")
+    first = log.positions[trace.stretches[0].start.mark]
+    return log.levels[max((end for end in ends if end <= position), default=first)]
 
 
 def _span(log: BlockLog, stretch: Stretch) -> range:
@@ -83,20 +92,9 @@ class _Makers:
 def _evaluation_levers(
     trace: Trace, log: BlockLog, stretches: list[Stretch], base: int
 ) -> tuple[tuple[Lever, ...], tuple[Outcome, ...]]:
-    """A forward's inputs and blocks are the batch's if they are gone two forwards later. The others are results."""
     forwards = [log.positions[mark] for mark in trace.evaluation_marks if mark in log.positions]
     positions = [position for stretch in stretches for position in _span(log, stretch)]
-    of_batch: list[Block] = []
-    results: list[Block] = []
-    starts = (call.start for call in trace.evaluation_calls.listed if not call.depth)
-    inputs = {log.block_at(address, start.mark) for start in starts for address in start.addresses}
-    input_sizes = {block.size for block in inputs if block and block.born}
-    for block in log.blocks:
-        lives_through = bisect_right(forwards, block.died) - bisect_right(forwards, block.born)
-        if block.born and lives_through < 2 and (log.phases[block.born] == FORWARD or block.size in input_sizes):
-            of_batch.append(block)
-        elif positions[0] <= block.born <= positions[-1]:
-            results.append(block)
+    of_batch, results = _batch_and_results(trace, log, forwards, range(positions[0], positions[-1] + 1))
 
     def outcome(kinds: tuple[str, ...], factor: float) -> Outcome:
         changes = [block.grown(round(block.size * (factor - 1))) for block in of_batch]
@@ -109,7 +107,7 @@ def _evaluation_levers(
         return (Lever("no_grad", text, cost=0),), ()
     levers = [Lever("predictions", _about_predictions(trace), cost=2)]
     outcomes = [outcome((), 1), outcome(("predictions",), 1)]
-    batch = trace.evaluation_calls.batch_size or 0
+    batch = trace.evaluation_batch
     for halvings in range(1, min(batch.bit_length(), MOST_HALVINGS + 1)):
         smaller = batch >> halvings
         switch = f" (per_device_eval_batch_size={smaller})" if trace.is_under_trainer else ""
@@ -118,6 +116,29 @@ def _evaluation_levers(
         levers.append(lever)
         outcomes += [outcome((lever.kind, *more), smaller / batch) for more in ((), ("predictions",))]
     return tuple(levers), tuple(outcomes)
+
+
+def _batch_and_results(
+    trace: Trace, log: BlockLog, forwards: list[int], stage: range
+) -> tuple[list[Block], list[Block]]:
+    """A forward's inputs and blocks are the batch's if they are gone two forwards later. The others are results.
+
+    After the last forward, only a block that is small enough to be the results joined together is one of them.
+    """
+    of_batch: list[Block] = []
+    results: list[Block] = []
+    starts = (call.start for call in trace.evaluation_calls.listed if not call.depth)
+    inputs = {log.block_at(address, start.mark) for start in starts for address in start.addresses}
+    input_sizes = {block.size for block in inputs if block and block.born}
+    for block in log.blocks:
+        lives_through = bisect_right(forwards, block.died) - bisect_right(forwards, block.born)
+        if block.born and lives_through < 2 and (log.phases[block.born] == FORWARD or block.size in input_sizes):
+            of_batch.append(block)
+        elif block.born in stage:
+            results.append(block)
+    last = max(forwards, default=0)
+    piled_up = sum(block.size for block in log.blocks if stage.start <= block.born < last < block.died)
+    return of_batch, [block for block in results if block.born < last or block.size <= 2 * piled_up]
 
 
 def _about_predictions(trace: Trace) -> str:

@@ -87,6 +87,8 @@ class Trace:
         # The recorder's mark at each forward in eval mode that came before any other, and the first few's calls.
         self.evaluation_marks: list[int] = []
         self.evaluation_calls = Calls(is_watched)
+        # The largest batch that the module of the first of them was given. Others may get more, as in a beam search.
+        self.evaluation_batch = 0
         self.evaluates_with_graph = False
         self.is_under_trainer = False
         self.recorder: Recording | None = None
@@ -97,12 +99,9 @@ class Trace:
         self._accelerator = accelerator
         # The step's `times` as the last event began, and their length then.
         self._times_at_pause = step.times, 0
-        guarded: Callable[..., None] = partial(guard.run, "calls")
-        self._observers = partial(guarded, self.calls.left), partial(guarded, self.calls.entered)
-        self._evaluation_observers = (
-            partial(guarded, self.evaluation_calls.left),
-            partial(guarded, self.evaluation_calls.entered),
-        )
+        self._guard = guard
+        # The calls of the evaluation's forward that is under way, which are kept only until they have shown its batch.
+        self._batch_calls: Calls | None = None
         self._began: tuple[Stage, frames.Position | None] = self.stage, None
         self._start: Edge | None = None
         self._end: Edge | None = None
@@ -174,15 +173,7 @@ class Trace:
             self.stage, self.position = "train", self._step.backward_position
         self._began = self.stage, self.position
         self._start = self._edge()
-        is_in_forward = self._step.phase == FORWARD
-        if is_in_forward and self.stage == "evaluate":
-            module_calls.release(self)
-            if len(self.evaluation_marks) <= _EVALUATIONS_FOLLOWED:
-                module_calls.observe(self, *self._evaluation_observers)
-        elif is_in_forward and torch.is_grad_enabled() and self.backwards < self.most_graphs:
-            module_calls.observe(self, *self._observers)
-        else:
-            module_calls.release(self)
+        self._observe_calls()
         if self.recorder and (self.calls.is_full or len(self.stretches) >= _MAX_STRETCHES):
             self.recorder.stop("the step was too long")
         elif self.recorder:
@@ -198,7 +189,7 @@ class Trace:
         self._end = None
 
     def stop(self) -> None:
-        module_calls.release(self)
+        self._stop_observing()
         self.calls.break_off()
         self.evaluation_calls.break_off()
         if self.recorder:
@@ -238,6 +229,33 @@ class Trace:
         blocks = BlockLog(events, earlier, self._releases, phases, first.reading.current - sum(earlier.values()))
         error_bytes = abs(blocks.levels[blocks.positions[last.mark]] - last.reading.current)
         return blocks if error_bytes <= _MAX_REPLAY_ERROR * max(blocks.levels) else None
+
+    def _observe_calls(self) -> None:
+        self._stop_observing()
+        if self._step.phase != FORWARD:
+            return
+        if self.stage == "evaluate":
+            if self.recorder and self.recorder.is_running:
+                self._batch_calls = Calls(self.calls.is_watched, mark=lambda: 0)
+                self._observe(self._batch_calls)
+            if len(self.evaluation_marks) <= _EVALUATIONS_FOLLOWED:
+                self._observe(self.evaluation_calls)
+        elif torch.is_grad_enabled() and self.backwards < self.most_graphs:
+            self._observe(self.calls)
+
+    def _observe(self, calls: Calls) -> None:
+        guarded = partial(self._guard.run, "calls")
+        module_calls.observe(id(calls), partial(guarded, calls.left), partial(guarded, calls.entered))
+
+    def _stop_observing(self) -> None:
+        module_calls.release(id(self.calls))
+        module_calls.release(id(self.evaluation_calls))
+        if calls := self._batch_calls:
+            module_calls.release(id(calls))
+            first = self.evaluation_calls.listed
+            if calls.listed and first and calls.listed[0].module == first[0].module:
+                self.evaluation_batch = max(self.evaluation_batch, calls.batch_size or 0)
+            self._batch_calls = None
 
     def _phase_before_event(self) -> int:
         """Returns the last stretch's phase. It often shows only in the entry that the ending event makes."""

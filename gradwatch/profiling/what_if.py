@@ -75,8 +75,9 @@ class WhatIf:
         walked_until = log.end
         if trace.backwards > len(self._graphs) > 0:
             walked_until = log.positions[self._graphs[-1].end]
-        # What comes before the step's first forward is another stage.
-        began = next((log.positions[part.start.mark] for part in trace.stretches if part.stage == "train"), 0)
+        # What comes before the step's first forward is another stage, or the last step's second update.
+        own = (part for part in trace.stretches if part.stage == "train" and part.phase != UPDATE)
+        began = self._began = next((log.positions[part.start.mark] for part in own), 0)
         self._is_replayed = [
             phase == UPDATE or (phase is not None and began <= position <= walked_until)
             for position, phase in enumerate(log.phases)
@@ -184,13 +185,16 @@ class WhatIf:
     def update_with(self, scratch: Range) -> Edit:
         """Returns the edit by which the update needs `scratch` bytes in place of its present temporary tensors."""
         log = self._log
-        temporary = [block for block in log.blocks if log.phases[block.born] == UPDATE and block.died < log.end]
-        if not temporary:
-            return Edit()
-        highest = max(range(log.end), key=lambda at: log.levels[at] if log.phases[at] == UPDATE else 0)
-        # What is freed before the update's highest point, as in clipping, is not the optimizer's.
-        gone = [block.gone(0, log.end) for block in temporary if block.died > highest]
-        return Edit([(highest, highest + 1, scratch.low)], [(highest, highest + 1, scratch.high)], fixed=gone)
+        gone: list[Change] = []
+        tops = []
+        for part in range(self._began), range(self._began, log.end):
+            in_update = {at for at in part if log.phases[at] == UPDATE}
+            if temporary := [block for block in log.blocks if block.born in in_update and block.died < log.end]:
+                highest = max(sorted(in_update), key=log.levels.__getitem__)
+                # What is freed before the update's highest point, as in clipping, is not the optimizer's.
+                gone += [block.gone(0, log.end) for block in temporary if block.died > highest]
+                tops.append(highest)
+        return Edit([(at, at + 1, scratch.low) for at in tops], [(at, at + 1, scratch.high) for at in tops], fixed=gone)
 
     def checkpointed(self, calls: Sequence[Call]) -> Edit:
         """Returns the edit that checkpoints these calls. They must be in order, and not contain each other."""

@@ -59,6 +59,25 @@ def test_predictions_that_pile_up_are_told_from_the_batch(watched):
     assert kinds(profile_after(watched, evaluate)) == ["predictions"]
 
 
+def test_what_is_made_after_an_evaluation_is_not_its_predictions(watched):
+    def evaluate():
+        with torch.no_grad():
+            features = torch.cat([watched[0].eval()(torch.ones(256, 6)) for _ in range(8)])
+            (features @ features.T).max()
+
+    profile = profile_after(watched, evaluate)
+    assert (profile.stages[0].stage, kinds(profile)) == ("evaluate", [])
+
+
+def test_the_advice_names_the_largest_batch_of_an_evaluation(watched):
+    def evaluate():
+        with torch.no_grad():
+            for rows in [8] * 6 + [2**16, 100]:
+                watched[0].eval()(torch.ones(rows, 6))
+
+    assert profile_after(watched, evaluate).advice[0].text == "evaluate in batches of 32,768, not 65,536"
+
+
 def test_an_evaluation_that_builds_graphs_is_told_so(watched):
     profile = profile_after(watched, lambda: [loss_of(watched[0].eval(), 2**14) for _ in range(3)] and None)
     assert (profile.stages[0].stage, kinds(profile)) == ("evaluate", ["no_grad"])
@@ -129,6 +148,69 @@ def test_a_plan_that_is_followed_fits_and_keeps_its_promise(name, shares):
         peak = bench.allocator_peak(plans.followed(job, plan))
         assert plan.fits and peak <= plan.budget_bytes
         assert peak == pytest.approx(plan.moves[-1].peak_bytes, rel=0.1)
+
+
+def profile_for_a_plan(model, optimizers, train_step):
+    with gradwatch.attach(model, optimizers) as watch:
+        for index in range(5):
+            if index == 2:
+                watch._agent.profile_next(3, ends_job=True)
+            train_step()
+    return watch.profile
+
+
+def plan_for(profile, share):
+    peaks = {peak.stage: peak.bytes for peak in profile.stages}
+    return make_plan(int(share * profile.peak_bytes), peaks, profile.levers, profile.outcomes)
+
+
+@pytest.mark.parametrize(("copied", "fits"), [(0, True), (8 * MIB, False)])
+def test_the_last_steps_output_is_no_floor_for_a_plan_but_a_copy_between_steps_is(copied, fits):
+    def train_step():
+        nonlocal logits
+        torch.ones(copied, dtype=torch.uint8)
+        logits = model(torch.ones(512, 6))
+        opt.zero_grad()
+        nn.functional.cross_entropy(logits, torch.zeros(512, dtype=torch.long)).backward()
+        opt.step()
+
+    needs_saved_tensors()
+    model, logits = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4000)), None
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    profile = profile_for_a_plan(model, opt, train_step)
+    assert profile.stages[1].bytes > 0.2 * profile.peak_bytes
+    assert plan_for(profile, 0.2).fits == fits
+
+
+def test_a_second_optimizers_update_is_training():
+    def profile_of(**options):
+        def train_step():
+            model.zero_grad()
+            model(torch.ones(1, 1000)).sum().backward()
+            for opt in optimizers:
+                opt.step()
+
+        model = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 1000))
+        optimizers = [torch.optim.Adam(layer.parameters(), **options) for layer in model]
+        return profile_for_a_plan(model, optimizers, train_step)
+
+    plan = plan_for(profile_of(), 0.9)
+    assert [move.lever.kind for move in plan.moves] == ["fused_update"]
+    assert plan.moves[0].peak_bytes == pytest.approx(profile_of(fused=True).peak_bytes, rel=0.05)
+
+
+def test_a_list_of_images_is_a_batch():
+    class Detector(nn.Sequential):
+        def forward(self, images):
+            return super().forward(torch.stack(images)).mean()
+
+    def train_step():
+        model([torch.ones(3, 8, 8) for _ in range(16)]).backward()
+        opt.step()
+
+    model = Detector(nn.Conv2d(3, 4, 3))
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    assert profile_for_a_plan(model, opt, train_step).batch_size == 16
 
 
 LEVERS = [Lever("cheap", "", 1), Lever("dear", "", 5), Lever("scoring", "", 1)]
