@@ -282,7 +282,7 @@ class Agent:
             unchecked=run.unchecked,
             changes_total=history.changes_total,
             phase_seconds=tuple(seconds or None for seconds in totals.phase_seconds),
-            earlier_device_seconds=run.profiler.device_seconds,
+            earlier_device_seconds=run.profiler.device_times.seconds,
             profile=run.profiler.latest,
             peak_profile=run.profiler.peaks.highest,
             models=self._models(),

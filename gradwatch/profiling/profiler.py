@@ -28,12 +28,13 @@ from gradwatch.patches.state import thread
 from gradwatch.profiles import PHASES, Phase, Profile
 from gradwatch.profiling import advice, allocations, allocator_history, main_thread, modules, notes
 from gradwatch.profiling.calls import NOBODY, Calls
+from gradwatch.profiling.device_times import DeviceTimes
 from gradwatch.profiling.modules import Charges, Graph
 from gradwatch.profiling.peaks import Peaks
 from gradwatch.profiling.recording import Recording
 from gradwatch.profiling.schedule import ProfileSchedule
-from gradwatch.profiling.trace import Stretch, Trace
-from gradwatch.read import device_events, frames, gc_pause, graph, node_ages, saved_tensors
+from gradwatch.profiling.trace import Trace
+from gradwatch.read import frames, gc_pause, graph, node_ages, saved_tensors
 from gradwatch.read.evaluation import is_evaluation
 from gradwatch.read.gradients import gradient_of
 from gradwatch.read.graph import Walk
@@ -80,8 +81,7 @@ class Profiler(Listener):
         self.schedule = ProfileSchedule(every_sample=sampler.is_fixed)
         # By device, the data sets that the last profiled step's batches were slices of.
         self.data_bytes = Counter[str]()
-        # By the device's clock, the phases of the last profiled step that it has got through.
-        self.device_seconds: tuple[float | None, ...] = ()
+        self.device_times = DeviceTimes()
         self.on_peaks_measured: Callable[[], None] = lambda: None
         self._require_sample = subscriptions.require_samples
         self._sampler = sampler
@@ -92,11 +92,7 @@ class Profiler(Listener):
         self._phase_totals = phase_totals
         self._thread = _Thread()
         self._early_start = _EarlyStart(subscriptions, self._start_early)
-        # The stretches of `latest`, until the device has got through them, and whether its time was shared.
-        self._untimed: Sequence[Stretch] = ()
         self._latest_shares_time = False
-        # Those of an earlier profile. Where each step has one, the device may never be through the latest.
-        self._overdue: Sequence[Stretch] = ()
         self._usual_seconds = 0.0
         self.ends_job = False
         self._trained = trained
@@ -285,17 +281,12 @@ class Profiler(Listener):
 
     def read_device_times(self, wait: bool) -> None:
         profile = self.latest
-        if not profile or not (self._untimed or self._overdue):
+        if not profile or not self.device_times.are_pending:
             return
-        device = torch.device(profile.device or "cpu")
-        if self._overdue and device_events.has_passed(self._overdue[-1].end.event, device, wait):
-            self.device_seconds = _seconds_on_device(self._overdue)
-            self._overdue = ()
-        if not self._untimed or not device_events.has_passed(self._untimed[-1].end.event, device, wait):
+        if not self.device_times.read(torch.device(profile.device or "cpu"), wait):
             self.listen()
             return
-        self.device_seconds = by_phase = _seconds_on_device(self._untimed)
-        self._untimed = self._overdue = ()
+        by_phase = self.device_times.seconds
         if not by_phase:
             return
         phases = [replace(phase, device_seconds=own) for phase, own in zip(profile.phases, by_phase, strict=True)]
@@ -403,9 +394,7 @@ class Profiler(Listener):
         self.data_bytes = self._data_sets(trace)
         self._last_calls = trace.calls, _nodes_of(step)
         self._usual_seconds = sum(filter(None, totals)) / step.number
-        is_timed = not trace.has_gaps and all(part.start.event and part.end.event for part in trace.stretches)
-        self._overdue = self._overdue or self._untimed
-        self._untimed = trace.stretches if is_timed else ()
+        self.device_times.add(trace)
         self._latest_shares_time = shares_time
         self.read_device_times(wait=False)
 
@@ -468,16 +457,6 @@ class _EarlyStart(Listener):
     def step_closed(self, step: Step) -> None:
         if step.is_counted:
             self._start(step)
-
-
-def _seconds_on_device(stretches: Sequence[Stretch]) -> tuple[float | None, ...]:
-    """Returns the time of each phase, or nothing if the backend's events keep no time."""
-    sums: dict[int, float] = {}
-    for stretch in stretches:
-        if (seconds := device_events.seconds_between(stretch.start.event, stretch.end.event)) is None:
-            return ()
-        sums[stretch.phase] = sums.get(stretch.phase, 0.0) + seconds
-    return tuple(map(sums.get, range(len(PHASES))))
 
 
 def _is_under_trainer() -> bool:
