@@ -68,6 +68,10 @@ class Adopter:
             agent.add_models(model)
             agent.give_up_idle(_MOST_MODELS)
 
+    def note_earlier_forwards(self) -> None:
+        if self._agent:
+            self._agent.run.profiler.peaks.missed_first_forwards = True
+
     def close(self) -> None:
         if self._agent:
             self._agent.close()

@@ -34,6 +34,9 @@ PATIENCE = 64
 class Adopter(Protocol):
     def adopt(self, model: nn.Module | list[Tensor]) -> None: ...
 
+    def note_earlier_forwards(self) -> None:
+        """The model that has just been adopted had run without gradients before."""
+
     def is_watched(self, thing: nn.Module | Tensor) -> bool:
         """By this finder's doing or not."""
 
@@ -50,6 +53,7 @@ class _Sightings:
     count: int = 0
     settled: bool = False
     passed_over: bool = False
+    ran_without_gradients: bool = False
 
 
 class ModelFinder:
@@ -68,8 +72,9 @@ class ModelFinder:
         self._backwards = 0
 
     def before_forward(self, module: nn.Module) -> None:
-        seen = self._due(module) if torch.is_grad_enabled() else None
-        if seen and any(parameter.requires_grad for parameter in _parameters(module)):
+        if not torch.is_grad_enabled():
+            self._sightings_of(module).ran_without_gradients = True
+        elif (seen := self._due(module)) and any(parameter.requires_grad for parameter in _parameters(module)):
             if self._has_room() or seen.count >= PATIENCE:
                 seen.settled, seen.count = not self._take(self._parents.outermost([module])), 0
                 self._pass_over(seen, False)
@@ -94,12 +99,16 @@ class ModelFinder:
             fed = [each for each in unwatched if gradient_of(each) is not None]
             seen.settled = not unwatched or (bool(fed) and not self._take_owners(fed))
 
-    def _due(self, thing: object) -> _Sightings | None:
+    def _sightings_of(self, thing: object) -> _Sightings:
         # By id, because a user's class may define equality, or not be hashable.
         seen = self._sightings.get(id(thing))
         if seen is None:
             forget = functools.partial(self._sightings.pop, id(thing))
             seen = self._sightings[id(thing)] = _Sightings(weakref.ref(thing, forget))
+        return seen
+
+    def _due(self, thing: object) -> _Sightings | None:
+        seen = self._sightings_of(thing)
         seen.count += 1
         return seen if not seen.settled and _is_due(seen.count) and not _in_loader() else None
 
@@ -128,6 +137,9 @@ class ModelFinder:
             return False
         self._taken += 1
         adopter.adopt(model)
+        sightings = (self._sightings.get(id(module)) for _, module in named_modules(model))
+        if any(seen and seen.ran_without_gradients for seen in sightings):
+            adopter.note_earlier_forwards()
         return True
 
 

@@ -74,10 +74,14 @@ def on_peaks(trace: Trace, is_bound: bool, is_replayed: bool, graph_pool_bytes: 
         yield f"the advice has no savings, as the allocations could not be recorded: {why_unrecorded(trace)}"
 
 
-def on_stages(has_evaluated: bool, is_cut: bool, shapes: Sequence[tuple[int, ...]]) -> Iterator[str]:
+def on_stages(
+    has_evaluated: bool, missed_start: bool, is_cut: bool, shapes: Sequence[tuple[int, ...]]
+) -> Iterator[str]:
     """Yields the notes on what the steps that were profiled do not show of the job. `shapes` are their batches'."""
     if not has_evaluated:
         yield "no evaluation or generation ran in these steps, and either may need more memory"
+    if missed_start:
+        yield "the model ran before its first training step, as for a baseline or a sanity check; that is not measured"
     if is_cut:
         yield "only the start of a long evaluation was measured, so what it keeps of each batch may come to more"
     if len(shapes) > 1:

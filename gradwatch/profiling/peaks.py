@@ -24,6 +24,8 @@ class Peaks:
     def __init__(self, guard: Guard) -> None:
         # Of the last request: the training step with the highest peak, with the peak of every stage.
         self.highest: Profile | None = None
+        # A model was run before it trained, and so before it was found.
+        self.missed_first_forwards = False
         self._guard = guard
         self._counters = Counters()
         self.request(0, wants_plan=False)
@@ -163,9 +165,9 @@ class Peaks:
         if "train" not in by_stage:
             return profile
         # A script that asks for one step knows what it has left out.
-        unseen = notes.on_stages(
-            "evaluate" in by_stage or not self._wants_plan, self.is_evaluation_cut, sorted(self._shapes)
-        )
+        has_evaluated = "evaluate" in by_stage or not self._wants_plan
+        missed_start = self.missed_first_forwards and self._wants_plan
+        unseen = notes.on_stages(has_evaluated, missed_start, self.is_evaluation_cut, sorted(self._shapes))
         return stage_advice.applied(replace(profile, notes=(*profile.notes, *unseen)), list(by_stage.values()))
 
     def _count_step(self, was_interrupted: bool) -> None:

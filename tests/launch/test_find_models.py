@@ -13,6 +13,7 @@ class Adopted(list):
 
     def __init__(self):
         self.foreign, self.updates, self.passed_over = [], 0, 0
+        self.ran_earlier = []
         self.finder = ModelFinder(self)
         self.see, self.adopt = self.finder.before_forward, self.append
 
@@ -24,6 +25,9 @@ class Adopted(list):
 
     def steps(self):
         return self.updates
+
+    def note_earlier_forwards(self):
+        self.ran_earlier.append(self[-1])
 
     def note_passed_over(self, models):
         self.passed_over = models
@@ -58,6 +62,15 @@ def test_losses_frozen_teachers_and_copies_under_no_grad_are_left_alone(adopted)
     with torch.no_grad():
         adopted.see(nn.Linear(1, 1))
     assert adopted == []
+
+
+def test_a_model_that_was_evaluated_before_it_trained_is_known_to_have_been(adopted):
+    evaluated, fresh = nn.Sequential(nn.Linear(1, 1)), nn.Linear(1, 1)
+    with torch.no_grad():
+        adopted.see(evaluated[0])
+    adopted.see(evaluated)
+    adopted.see(fresh)
+    assert (adopted, adopted.ran_earlier) == ([evaluated, fresh], [evaluated])
 
 
 def test_a_model_that_is_unfrozen_later_is_found(adopted):

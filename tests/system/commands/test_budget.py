@@ -66,6 +66,13 @@ def test_a_plan_says_that_it_has_seen_no_evaluation():
     assert profile("--budget", "60MB", 64, 64).stdout.endswith("to spare\n")
 
 
+def test_a_profile_says_that_it_missed_a_baseline():
+    baseline = "    torch.no_grad()(model)(torch.ones(scored, 32))\n    opt = "
+    script = write("baseline.py", SCRIPT.replace("    opt = ", baseline))
+    assert "ran before its first training step" in forked(*GRADWATCH, "profile", script, 64, 64).stdout
+    assert "ran before" not in profile(64, 64).stdout
+
+
 def test_a_plan_that_does_not_fit_points_to_advice_with_no_number():
     script = write("graphs.py", SCRIPT.replace("no_grad", "enable_grad"))
     printed = forked(*GRADWATCH, "profile", "--budget", "10MB", script, 8, 16384).stdout
