@@ -12,6 +12,8 @@ _POINTER_BYTES = 8
 _HASHED_ENTRY_BYTES = 40
 # The search's own frames refer to an object a few times. With more references it is shared, as None or a constant is.
 _MAX_REFERENCES_IF_UNSHARED = 16
+# `object.__sizeof__` would not do: it takes a pointer in a generator or a frame for a length.
+_basic_size = type.__dict__["__basicsize__"].__get__
 
 
 def of_leaf(value: object) -> int:
@@ -23,10 +25,8 @@ def of_leaf(value: object) -> int:
 
 def of_object(value: Any, layout: Layout) -> int:
     """Returns the size of an object with its room for items, but without the items or an array's data."""
-    size = _in_blocks(object.__sizeof__(value)) + _BLOCK_BYTES
-    container = layout.container
-    # A tuple's items are a part of the object itself.
-    if container and container is not tuple:
+    size = _in_blocks(_basic_size(type(value))) + _BLOCK_BYTES
+    if container := layout.container:
         entry_bytes = _HASHED_ENTRY_BYTES if container in (dict, set, frozenset) else _POINTER_BYTES
         size += entry_bytes * container.__len__(value)
     if layout.dictionary is not None or layout.is_array:

@@ -52,3 +52,7 @@ def test_small_objects_are_sized_as_python_allocates_them(make):
         tracemalloc.stop()
     # tracemalloc counts the bytes that were asked for, and the allocator rounds them up.
     assert 0.7 < sized(holder) / allocated < 1.4
+
+
+def test_generators_and_frames_are_small():
+    assert sized([(row for row in ()), (lambda: sys._getframe())()]) < 2**20
