@@ -221,7 +221,7 @@ def _parse_patterns(text: str) -> list[str]:
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
+    match = re.fullmatch(r"(\d+|\d*\.\d+)\s*(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
     if not match:
         raise ValueError(f"must be a size such as 64GiB or 500MB, not {text!r}")
     number, prefix, binary = match.groups()

@@ -31,7 +31,15 @@ def profile(*arguments):
 
 @pytest.mark.parametrize(
     ("text", "budget"),
-    [("24GB", 24 * 10**9), (" 24 gib", 24 * 2**30), ("1.5G", 15 * 10**8), ("0.9", 0.9), ("90%", 0.9), ("1", 1.0)],
+    [
+        ("24GB", 24 * 10**9),
+        (" 24 gib", 24 * 2**30),
+        ("1.5G", 15 * 10**8),
+        (".5GB", 5 * 10**8),
+        ("0.9", 0.9),
+        ("90%", 0.9),
+        ("1", 1.0),
+    ],
 )
 def test_sizes_as_people_type_them(text, budget):
     assert (_budget(text), type(_budget(text))) == (budget, type(budget))
