@@ -28,7 +28,8 @@ _MOST_NODES = 1_000_000
 _LARGE_STORAGE_BYTES = 2**16
 
 # An address is used again once it is freed, so a large storage is known by a number from one snapshot to the next.
-_serials = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+# Not a WeakKeyDictionary: its callback is Python code, in which a Ctrl-C would be lost.
+_serials: dict[weakref.ref[torch.UntypedStorage], int] = {}
 _new_serials = itertools.count(time.time_ns())
 
 # A storage's device, address and size. Slices of one NumPy array are storages of their own, and may overlap.
@@ -84,7 +85,8 @@ class _Ledger:
                 tensors[name, device_name] += 1
                 if end > counted_up_to:
                     sizes[name, device_name] += end - max(start, counted_up_to)
-                    counted_up_to = end
+                    # On some devices, such as MPS, a storage's address is only a handle.
+                    counted_up_to = end if device.type == "cpu" else 0
         return [
             Holder(*account, sizes[account], tensors[account], self._graphs[account])
             for account in tensors.keys() | self._graphs.keys()
@@ -100,7 +102,8 @@ class _Ledger:
             for extent, storage in _storages(tensor):
                 self._owners.setdefault(extent, name)
                 if extent[2] >= _LARGE_STORAGE_BYTES:
-                    self._serials.setdefault(extent, _serials.setdefault(storage, next(_new_serials)))
+                    serial = _serials.setdefault(weakref.ref(storage, _serials.pop), next(_new_serials))
+                    self._serials.setdefault(extent, serial)
 
     def _count_graphs(self, name: str, roots: Mapping[Node, Tensor]) -> None:
         began = time.thread_time()

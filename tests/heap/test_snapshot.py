@@ -26,6 +26,15 @@ def no_garbage_of_other_tests():
     gc.collect()
 
 
+@pytest.fixture(autouse=True)
+def no_search_that_time_decides(request, monkeypatch):
+    """Other tests leave tensors behind. One that had a name in one snapshot only would seem to have grown."""
+    if "watched" in request.fixturenames:
+        monkeypatch.setattr(accounts, "_USER_SECONDS", 10)
+    if "patience" not in request.fixturenames:
+        monkeypatch.setattr(accounts, "_BYTES_WORTH_A_SEARCH", 2**60)
+
+
 @pytest.fixture
 def patience(monkeypatch):
     """pytest's own objects count as the user's, and could take all of a search's time."""
@@ -41,9 +50,7 @@ def by_name(snapshot):
 
 
 def grown(later, earlier):
-    """Without the few tensors of libraries that other tests have imported, which get names only as time allows."""
-    holders = (later - earlier).holders
-    return {holder.name: holder.bytes for holder in holders if holder.name.split(".")[0] not in sys.modules}
+    return {holder.name: holder.bytes for holder in (later - earlier).holders}
 
 
 def test_parameters_gradients_and_state_have_a_row_each(watched):
@@ -114,6 +121,17 @@ def test_memory_that_changes_its_holder_has_not_grown(watched):
     assert grown(later, earlier) == {"new": 4 * MIB}
 
 
+def test_a_freed_storage_is_forgotten_and_one_in_its_place_is_new(watched):
+    _, _, watch = watched
+    batch, kept = block(), []
+    earlier = watch.snapshot()
+    known = len(accounts._serials)
+    del batch
+    assert len(accounts._serials) < known
+    kept.append(block())
+    assert grown(watch.snapshot(), earlier) == {"kept": MIB}
+
+
 def test_overlapping_windows_on_an_array_count_once(watched):
     _, _, watch = watched
     series = np.zeros(MIB, dtype=np.uint8)
@@ -133,7 +151,7 @@ def test_its_own_tensors_and_the_views_that_a_graph_saved_are_no_strays(watched)
     assert NO_VARIABLE not in grown(watch.snapshot(), earlier)
 
 
-def test_the_last_traceback_has_only_what_no_variable_does(watched, patience, monkeypatch):
+def test_the_last_traceback_has_only_what_no_variable_does(watched, monkeypatch):
     def fail(shared):
         only_here = block(4)
         raise RuntimeError(len(only_here))
