@@ -106,6 +106,9 @@ class Speed(Listener):
         if start is None or start.thread is not end.thread or end.seconds <= start.seconds:
             return
         steps = end.step - start.step
+        # A step that an interrupt broke off while it closed is closed again, under the same number.
+        if not steps:
+            return
         sizes["nodes"] = (end.nodes - start.nodes) / steps
         self._readings.append(Reading(end.step, (end.seconds - start.seconds) / steps, sizes))
         del self._readings[:-_MAX_READINGS_KEPT]

@@ -17,7 +17,8 @@ import gradwatch
 from gradwatch.graphs.batches import Batches
 from gradwatch.graphs.counter import Graphs
 from gradwatch.graphs.walks import Walks
-from tests.kit import eventful_run, expect, mlp, step
+from gradwatch.speed.timing import Speed
+from tests.kit import alarms, eventful_run, expect, mlp, step, train
 from tests.support import ROOT
 
 
@@ -121,7 +122,20 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     assert gc.isenabled()
     for _ in range(max(watch.latest.retained_graphs, 40)):
         total += step(model, opt)
-    expect(watch, True, "graph_leak", "total", "total +=")
+    # Most backwards were cut off from their update, which may rightly have been reported.
+    (leak,) = (finding for finding in alarms(watch) if finding.kind != "stalled_update")
+    assert (leak.kind, leak.subject, "total +=" in leak.source) == ("graph_leak", "total", True)
+    assert watch._agent.status().errors == 0
+
+
+def test_a_step_that_is_broken_off_as_it_closes_is_no_error(monkeypatch, watched):
+    model, opt, watch = watched
+    train(model, opt, 7)
+    # This comes once step 8 has had its time read, and before the next reading has been set.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Speed, "_step_of_next_reading", lambda *_: signal.raise_signal(signal.SIGINT))
+        step(model, opt)
+    train(model, opt, 20)
     assert watch._agent.status().errors == 0
 
 
