@@ -11,8 +11,9 @@ from tests.system.ranks.jobs import SCRIPTS, ranks
 SCRIPT = SCRIPTS / "drifts.py"
 # The weight, the cause and the line.
 FAULTS = {
-    "bypassed": ("0.weight", "bypasses the DDP wrapper", "# the forward"),
-    "bypassed_with_only_the_inner_model_attached": ("0.weight", "bypasses the", "# the forward"),
+    # A rank sees these two by itself, but the other rank's checksums may show it first, in other words.
+    "bypassed": ("0.weight", "bypass", "# the forward"),
+    "bypassed_with_only_the_inner_model_attached": ("0.weight", "bypass", "# the forward"),
     "bypassed_beside_a_logged_loss": ("0.weight", "bypassed the wrapper", "# the forward"),
     "never_out_of_no_sync": ("0.weight", "ran under `no_sync()`", "opt.step()"),
     "mask_on_one_rank": ("2.weight", "only rank 1 writes to them", "# the mask"),
@@ -57,6 +58,12 @@ def test_a_drift_is_named_on_both_ranks(results, case):
         assert finding["severity"] == ("warning" if "no_sync" in case else "critical")
         assert (finding["subject"], finding["rank"], result["check"]["state"]) == (weight, rank, "broken")
         assert cause in finding["message"] and line in finding["source"], finding["text"]
+
+
+def test_a_rank_needs_no_checksum_to_see_that_it_bypasses_the_wrapper(results):
+    cases = "bypassed", "bypassed_with_only_the_inner_model_attached"
+    messages = [finding["message"] for own in results for case in cases for finding in drifts(own[case])]
+    assert any("are not averaged: the forward bypasses the DDP wrapper" in message for message in messages)
 
 
 def test_the_first_step_is_placed_between_two_checksums(results):
