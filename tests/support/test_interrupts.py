@@ -9,6 +9,9 @@ import random
 import signal
 import sys
 import threading
+import traceback
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,22 +81,27 @@ def unregisters(kind, *arguments):
     raise kind
 
 
-def interrupt_after(calls, step):
-    """Sends a signal once our code, and the libraries that it calls, have made so many calls to C.
+class Interrupter:
+    """A profile function that sends a signal once our code, and the libraries that it calls, have made so many calls.
 
-    Returns a list of the calls that are left, to which the place of the signal is added.
+    Keep it in a variable. Python 3.11 drops a profile function that raises, and can crash if that frees it.
     """
-    left = [calls]
 
-    def count(frame, event, argument):
-        if event == "c_return" and step.busy:
-            left[0] -= 1
-            if not left[0]:
-                left.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    def __init__(self, calls, step):
+        self.sent_at = None
+        self._calls_left = calls
+        self._step = step
+
+    def __call__(self, frame, event, argument):
+        if event == "c_return" and self._step.busy:
+            self._calls_left -= 1
+            if not self._calls_left:
+                self.sent_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 signal.raise_signal(signal.SIGUSR1)
 
-    sys.setprofile(count)
-    return left
+
+def files_of(trace):
+    return [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(trace)]
 
 
 @pytest.mark.parametrize(
@@ -106,14 +114,19 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     model, chance, lost_at = mlp(), random.Random(kind.__name__), []
     opt = torch.optim.Adam(model.parameters())
     watch = gradwatch.attach(model, opt, sample_every=1)
-    total = 0
+    total, discarded = 0, []
+    # Python discards what is raised in any finalizer, and a collection during our work runs those of other libraries.
+    monkeypatch.setattr(sys, "unraisablehook", lambda lost: discarded.append(files_of(lost.exc_traceback)))
     for _ in range(400):
+        discarded.clear()
         signal.signal(signal.SIGUSR1, functools.partial(handler, kind))
-        left = interrupt_after(chance.randrange(1, 3000), watch._agent.recorder.gate.local.step)
+        interrupter = Interrupter(chance.randrange(1, 3000), watch._agent.recorder.gate.local.step)
+        sys.setprofile(interrupter)
         try:
-            while left[0] > 0:
+            while not interrupter.sent_at:
                 total += step(model, opt)
-            lost_at.append(left[1])
+            if not discarded or any(file.is_relative_to(ROOT / "gradwatch") for file in discarded[-1]):
+                lost_at.append(interrupter.sent_at)
         except kind:
             torch.set_grad_enabled(True)  # torch leaves it off if its own step is cut short
         finally:
@@ -126,6 +139,24 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     (leak,) = (finding for finding in alarms(watch) if finding.kind != "stalled_update")
     assert (leak.kind, leak.subject, "total +=" in leak.source) == ("graph_leak", "total", True)
     assert watch._agent.status().errors == 0
+
+
+def test_no_python_code_runs_when_what_we_watch_is_freed():
+    """A signal handler could run in such code, and what it raised would be lost."""
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    watch = gradwatch.attach(model, sample_every=1)
+    losses = [step(model, opt) for _ in range(3)]
+    watch.snapshot()
+    references, called = [weakref.ref(model), weakref.ref(opt)], []
+    gc.collect()
+    gc.disable()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    del model, opt, losses
+    sys.setprofile(None)
+    gc.enable()
+    assert [reference() for reference in references] == [None, None]
+    assert called == []
 
 
 def test_a_step_that_is_broken_off_as_it_closes_is_no_error(monkeypatch, watched):
