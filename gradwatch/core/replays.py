@@ -1,13 +1,12 @@
 """Notices training that is replayed from a CUDA graph. No hook sees it, so no check can be made of it."""
 
-import weakref
-
 from gradwatch.core.gate import Gate
 from gradwatch.events.details import Backward
 from gradwatch.events.listener import EVERY_STEP, Listener
 from gradwatch.events.step import Step
 from gradwatch.events.subscriptions import Signal
 from gradwatch.run import Run
+from gradwatch.support.weak_map import WeakMap
 
 # A graph from before the watch may hold anything. It is taken for training after this many replays with no backward
 # between them, which a frozen teacher or an encoder of a few batches does not have.
@@ -27,7 +26,7 @@ class Replays(Listener):
         # A sentence on the training that has not been seen, if there is or may be any.
         self.unseen: tuple[str, ...] = ()
         self._gate = gate
-        self._holds_training: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+        self._holds_training = WeakMap[object, bool]()
         self._models = run.models
         # Whether the capture under way has had a backward for the parameters. A watch may begin in such a one.
         self._has_trained = True

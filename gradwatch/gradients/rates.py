@@ -1,7 +1,6 @@
 """Reads learning rates with no wait. A compiled or captured optimizer keeps its rate in a tensor on the device."""
 
 import math
-import weakref
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 from gradwatch.read.host_copies import Deliveries
 from gradwatch.read.tensors import is_tensor
 from gradwatch.read.values import highest_rate, may_read, rate_of
+from gradwatch.support.weak_map import WeakMap
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _LateRate:
 
 class Rates:
     def __init__(self) -> None:
-        self._late: weakref.WeakKeyDictionary[Optimizer, _LateRate] = weakref.WeakKeyDictionary()
+        self._late = WeakMap[Optimizer, _LateRate]()
 
     def highest(self, optimizer: Optimizer) -> float:
         """Returns the optimizer's highest rate. On a device that is the last to have arrived, or infinity."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -17,6 +16,7 @@ from gradwatch.read import frames, gc_pause, graph, saved_tensors
 from gradwatch.read.modules import named_modules
 from gradwatch.read.tensors import Node, dense_parts, is_exactly, node_of, read_device, read_grad, storage_of
 from gradwatch.snapshots import NO_VARIABLE, Holder, Snapshot, Storage, largest_first
+from gradwatch.support.weak_map import WeakMap
 
 # The CPU time for the user's variables, for the graphs, and for the search beyond them.
 _USER_SECONDS = 0.6
@@ -28,8 +28,7 @@ _MOST_NODES = 1_000_000
 _LARGE_STORAGE_BYTES = 2**16
 
 # An address is used again once it is freed, so a large storage is known by a number from one snapshot to the next.
-# Not a WeakKeyDictionary: its callback is Python code, in which a Ctrl-C would be lost.
-_serials: dict[weakref.ref[torch.UntypedStorage], int] = {}
+_serials = WeakMap[torch.UntypedStorage, int]()
 _new_serials = itertools.count(time.time_ns())
 
 # A storage's device, address and size. Slices of one NumPy array are storages of their own, and may overlap.
@@ -102,7 +101,7 @@ class _Ledger:
             for extent, storage in _storages(tensor):
                 self._owners.setdefault(extent, name)
                 if extent[2] >= _LARGE_STORAGE_BYTES:
-                    serial = _serials.setdefault(weakref.ref(storage, _serials.pop), next(_new_serials))
+                    serial = _serials.setdefault(storage, next(_new_serials))
                     self._serials.setdefault(extent, serial)
 
     def _count_graphs(self, name: str, roots: Mapping[Node, Tensor]) -> None:

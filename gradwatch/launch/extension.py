@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import weakref
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.launch.autowatch import AutoWatch
@@ -14,6 +13,7 @@ from gradwatch.report import notebook
 from gradwatch.sinks.console import ending_line
 from gradwatch.status import Identity
 from gradwatch.support import markup
+from gradwatch.support.weak_map import WeakMap
 
 if TYPE_CHECKING:
     from gradwatch.core.agent import Agent
@@ -39,13 +39,13 @@ class Extension:
         self._pid = os.getpid()
         # The findings that the running cell shows, each with the handle by which it is redrawn.
         self._shown: dict[tuple[Identity, int], Any] = {}
-        self._agents: weakref.WeakSet[Agent] = weakref.WeakSet()
+        self._agents: WeakMap[Agent, None] = WeakMap()
         self._auto = AutoWatch(self._watch_started, in_kernel=True)
         shell.events.register("pre_run_cell", self._before_cell)
 
     def close(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before_cell)
-        for agent in self._agents:
+        for agent in self._agents.living_keys():
             agent.announcer.show = agent.after_cell = None
         self._auto.leave()
 
@@ -54,7 +54,7 @@ class Extension:
         if hasattr(self._shell, "kernel"):
             agent.announcer.show = functools.partial(self._show, agent)
             agent.after_cell = self._after_cell
-            self._agents.add(agent)
+            self._agents[agent] = None
 
     def _before_cell(self, *_: object) -> None:
         self._shown = {}

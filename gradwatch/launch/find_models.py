@@ -7,8 +7,6 @@ under no_grad. Where a backward reaches no module's parameter, its leaves are th
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +20,7 @@ from gradwatch.read import graph
 from gradwatch.read.gradients import gradient_of
 from gradwatch.read.modules import named_modules
 from gradwatch.read.tensors import tensors_in
+from gradwatch.support.weak_map import WeakMap
 
 # So many models are taken on sight, and one more for every few updates. A script with more is making throw-away
 # copies, so those have to last.
@@ -49,7 +48,6 @@ class Adopter(Protocol):
 
 @dataclass
 class _Sightings:
-    reference: weakref.ref[object]
     count: int = 0
     settled: bool = False
     passed_over: bool = False
@@ -61,7 +59,7 @@ class ModelFinder:
         self._adopter = adopter
         self._parents = Parents()
         self.registered = self._parents.note
-        self._sightings: dict[int, _Sightings] = {}
+        self._sightings = WeakMap[object, _Sightings]()
         self._taken = self._passed_over = 0
         # In a row, that reached nothing that is watched.
         self._backwards = 0
@@ -100,12 +98,7 @@ class ModelFinder:
             seen.settled = not unwatched or (bool(fed) and not self._take_owners(fed))
 
     def _sightings_of(self, thing: object) -> _Sightings:
-        # By id, because a user's class may define equality, or not be hashable.
-        seen = self._sightings.get(id(thing))
-        if seen is None:
-            forget = functools.partial(self._sightings.pop, id(thing))
-            seen = self._sightings[id(thing)] = _Sightings(weakref.ref(thing, forget))
-        return seen
+        return self._sightings.get(thing) or self._sightings.setdefault(thing, _Sightings())
 
     def _due(self, thing: object) -> _Sightings | None:
         seen = self._sightings_of(thing)
@@ -137,7 +130,7 @@ class ModelFinder:
             return False
         self._taken += 1
         adopter.adopt(model)
-        sightings = (self._sightings.get(id(module)) for _, module in named_modules(model))
+        sightings = (self._sightings.get(module) for _, module in named_modules(model))
         if any(seen and seen.ran_without_gradients for seen in sightings):
             adopter.note_earlier_forwards()
         return True

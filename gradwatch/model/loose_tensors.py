@@ -1,6 +1,5 @@
 """Trainable tensors that are in no module, such as a factorisation's, seen as one model."""
 
-import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from itertools import compress, count, repeat
@@ -15,6 +14,7 @@ from gradwatch.patches import swap_tensors
 from gradwatch.read import frames
 from gradwatch.read.tensors import is_distributed, read_shape, shape_of, tensors_in
 from gradwatch.records import ShapeChange
+from gradwatch.support.weak_map import WeakMap
 
 _MAX_NAMES_LOOKED_UP = 64
 _dereference = weakref.ref.__call__
@@ -24,7 +24,7 @@ class LooseView(ModelView):
     def __init__(self) -> None:
         # Nothing but a weak reference can lead to such a tensor.
         self._references = swap_tensors.new_store()
-        self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
+        self._optimizers = WeakMap[Optimizer, None]()
         # The user has said that they train. One that was only found in a graph may be an input.
         self.declared = False
         super().__init__(nn.Module(), "", lambda module: None)
@@ -52,7 +52,7 @@ class LooseView(ModelView):
 
     def follow(self, optimizer: Optimizer) -> None:
         """Follows an optimizer, so that a tensor which takes a dead tensor's place in it does so here too."""
-        self._optimizers[id(optimizer)] = weakref.ref(optimizer, functools.partial(self._optimizers.pop, id(optimizer)))
+        self._optimizers[optimizer] = None
 
     def is_alive(self) -> bool:
         return bool(self.tensors() or self._optimizers)
@@ -80,7 +80,7 @@ class LooseView(ModelView):
         if not dead_names:
             return
         known = set(map(id, self.tensors()))
-        optimizers = filter(None, map(_dereference, list(self._optimizers.values())))
+        optimizers = self._optimizers.living_keys()
         new = (tensor for optimizer in optimizers for tensor in tensors_in(optimizer) if id(tensor) not in known)
         for name in dead_names:
             del self._references[name]

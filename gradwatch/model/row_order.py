@@ -6,7 +6,6 @@ are noted now and then, with how far they had moved since the time before.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -20,6 +19,7 @@ from gradwatch.read.host_copies import HostCopy
 from gradwatch.read.shapes import state_tensors
 from gradwatch.read.tensors import storage_of, storage_ref
 from gradwatch.read.values import may_read, spread, to_host
+from gradwatch.support.weak_map import WeakMap
 
 _VALUES_NOTED = 256
 # This many are compared where the old tensor and the new are both at hand.
@@ -70,7 +70,7 @@ class _Schedule(NamedTuple):
 class RowOrder:
     def __init__(self) -> None:
         self._notes: dict[int, _Note] = {}
-        self._schedules: weakref.WeakKeyDictionary[object, _Schedule] = weakref.WeakKeyDictionary()
+        self._schedules = WeakMap[object, _Schedule]()
 
     def after_update(
         self, key: object, optimizer: Optimizer, tensors: Iterable[Tensor], step: int, generation: int

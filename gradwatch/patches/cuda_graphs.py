@@ -1,7 +1,6 @@
 """Hears of the capture and the replays of a CUDA graph. A replay runs kernels and no Python, so it fires no hook."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -15,12 +14,13 @@ from gradwatch.patches.state import thread
 from gradwatch.patches.watchers import watchers
 from gradwatch.read.private import find
 from gradwatch.read.values import graphs_under_capture
+from gradwatch.support.weak_map import WeakMap
 
 # When any graph was last replayed, by `perf_counter`; 0 if none has been.
 last_replay = 0.0
 
 # Graphs that were seen to be captured with no backward of a watched model in them.
-_without_training: weakref.WeakSet[Any] = weakref.WeakSet()
+_is_without_training = WeakMap[Any, bool]()
 # It is -1 outside a backward.
 _graph_task_id = find("_C._current_graph_task_id", lambda: -1)
 
@@ -85,16 +85,13 @@ def _capture_ended(graph: Any) -> None:
     graphs_under_capture.discard(id(graph))
     hearing = () if _is_inside_pass() else watchers.all
     holds_training = [watcher.handle(watcher.replays.capture_ended, graph) for watcher in hearing]
-    if any(holds_training):
-        _without_training.discard(graph)
-    else:
-        _without_training.add(graph)
+    _is_without_training[graph] = not any(holds_training)
 
 
 @opaque
 def _replayed(graph: Any) -> None:
     global last_replay
     last_replay = perf_counter()
-    if graph not in _without_training and not _is_inside_pass():
+    if not _is_without_training.get(graph) and not _is_inside_pass():
         for watcher in watchers.awake:
             watcher.handle(watcher.replays.replayed, graph)

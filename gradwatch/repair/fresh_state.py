@@ -3,7 +3,6 @@
 import dis
 import inspect
 import itertools
-import weakref
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -12,9 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwatch.support.interrupts import pass_on
+from gradwatch.support.weak_map import WeakMap
 
 # By the optimizer's class. The answer takes a disassembly of its methods, and is needed for every parameter.
-_made_when_built: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+_made_when_built = WeakMap[type, bool]()
 
 
 def check(optimizer: Optimizer, group: dict[str, Any], name: str) -> None:
@@ -49,9 +49,10 @@ def _build(optimizer: Optimizer, group: dict[str, Any], tensor: Tensor) -> Any:
 
 def _is_made_when_built(kind: type) -> bool:
     """Returns whether the class's constructor, or a method that it calls, puts a parameter into `self.state`."""
-    if kind not in _made_when_built:
-        _made_when_built[kind] = any(map(_fills_state, _constructor_code(kind)))
-    return _made_when_built[kind]
+    is_made = _made_when_built.get(kind)
+    if is_made is None:
+        is_made = _made_when_built[kind] = any(map(_fills_state, _constructor_code(kind)))
+    return is_made
 
 
 def _constructor_code(kind: type) -> list[CodeType]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -13,6 +12,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from gradwatch.support.locks import reentrant_lock
+from gradwatch.support.weak_map import WeakMap
 
 S = TypeVar("S", bound=socket.socket)
 
@@ -20,7 +20,7 @@ _LONGEST_DELAY_SECONDS = 1.0
 # Python has no name for this option of macOS.
 _SO_NOSIGPIPE = 0x1022
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_sockets = WeakMap[socket.socket, None]()
 _no_fork = reentrant_lock()
 
 
@@ -28,7 +28,7 @@ def private_socket(create: Callable[[], S]) -> S:
     """Makes a socket that no child keeps. A child's copy of a listener would hold the port and hang scrapes."""
     with _no_fork:
         created = create()
-        _sockets.add(created)
+        _sockets[created] = None
     # macOS sends a socket's SIGPIPE to any thread, so blocking it on ours is not enough there.
     if sys.platform == "darwin":
         with suppress(OSError):
@@ -39,7 +39,8 @@ def private_socket(create: Callable[[], S]) -> S:
 def private_pair() -> tuple[socket.socket, socket.socket]:
     with _no_fork:
         pair = socket.socketpair()
-        _sockets.update(pair)
+        for end in pair:
+            _sockets[end] = None
         return pair
 
 
@@ -62,7 +63,7 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global _no_fork
     _no_fork = reentrant_lock()
-    for inherited in list(_sockets):
+    for inherited in _sockets.living_keys():
         # close() would do nothing while a file made from the socket is open.
         with suppress(OSError):
             os.close(inherited.detach())

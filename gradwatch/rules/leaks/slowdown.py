@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from dataclasses import dataclass
 from math import ceil
 
@@ -17,6 +16,7 @@ from gradwatch.speed.rise import STEEP_DOUBLINGS, Rise
 from gradwatch.speed.slow_line import SlowLine, find_slow_line
 from gradwatch.speed.stacks import StackSampler
 from gradwatch.support.pacing import Backoff
+from gradwatch.support.weak_map import WeakMap
 from gradwatch.support.wording import count, duration, size
 
 KIND = Kind(
@@ -49,7 +49,7 @@ _MIN_SHARE_IF_UNNAMED = 0.7
 _COMPARISONS_TO_RESOLVE = 4
 
 # The time belongs to the thread, so all of its watches see the same rise. The first to find a line reports it.
-_reporters: weakref.WeakValueDictionary[Position, Slowdown] = weakref.WeakValueDictionary()
+_reported_lines: WeakMap[Slowdown, Position] = WeakMap()
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,6 @@ class Slowdown(Rule):
         self._sampling: _Sampling | None = None
         self._tries = Backoff()
         self._doublings_tried = 0
-        self._reported: Position | None = None
         self._comparisons_without_rise = 0
         self.run.speed.on_compared.connect(self._times_compared)
 
@@ -83,15 +82,16 @@ class Slowdown(Rule):
     def closed(self, step: Step, error: BaseException | None) -> None:
         if self._sampling:
             self._conclude(self._sampling, step)
-        self._release_line()
+        _reported_lines.discard(self)
 
     def _times_compared(self, step: Step) -> None:
         rise = self.run.speed.rise
         self._comparisons_without_rise = 0 if rise else self._comparisons_without_rise + 1
-        if self._reported and self._comparisons_without_rise >= _COMPARISONS_TO_RESOLVE:
-            self._release_line()
+        has_reported = _reported_lines.get(self) is not None
+        if has_reported and self._comparisons_without_rise >= _COMPARISONS_TO_RESOLVE:
+            _reported_lines.discard(self)
             self.report({})
-        if rise is None or self._reported or self._sampling or self._steps_slow_down_anyway():
+        if rise is None or has_reported or self._sampling or self._steps_slow_down_anyway():
             return
         is_due = self._tries.is_due(step.number) or rise.doublings > self._doublings_tried
         if is_due and self.run.search.affordable():
@@ -112,7 +112,7 @@ class Slowdown(Rule):
         samples = sampling.sampler.stop()
         self._tries.pause(step.number)
         line = find_slow_line(samples, sampling.training, _MIN_SHARE)
-        if line is None or line.position in _reporters or self._steps_slow_down_anyway():
+        if line is None or line.position in _reported_lines.values() or self._steps_slow_down_anyway():
             return
         rise = self.run.speed.rise or sampling.rise
         growing = containers.find_growing(self.run.search, sampling.sizes, line.words())
@@ -125,8 +125,7 @@ class Slowdown(Rule):
             line = find_slow_line(samples, sampling.training, _MIN_SHARE_IF_UNNAMED)
             if line is None or not self._stands_without_variable(rise, line):
                 return
-        self._reported = line.position
-        _reporters[line.position] = self
+        _reported_lines[self] = line.position
         finding = _finding(rise, line, growing)
         self.report({finding.subject: finding})
 
@@ -144,11 +143,6 @@ class Slowdown(Rule):
         holders_of_graphs = [holding.path for holding in self.run.retained.holdings()]
         holds_graphs = any(holder == path or holder.startswith(f"{path}[") for holder in holders_of_graphs)
         return holds_graphs or any(self.run.explained.has(kind, path) for kind in ("tensor_leak", "host_leak"))
-
-    def _release_line(self) -> None:
-        if self._reported:
-            _reporters.pop(self._reported, None)
-        self._reported = None
 
 
 def _finding(rise: Rise, line: SlowLine, growing: Growing | None) -> Finding:
