@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 import gradwatch
 from benchmarks.profile_accuracy import WARM_UP_STEPS, Job, allocator_peak, language_model, lstm, own_memory, resnet
-from gradwatch.plans import Plan, make_plan
+from gradwatch.plans import Plan
+from gradwatch.profiles import plan_for
 from gradwatch.support.wording import size, table
 
 
@@ -55,8 +56,7 @@ def plans_for(job: Job, shares: tuple[float, ...]) -> Iterator[Plan]:
         job.step(model, opt)
     profile = watch.profile
     assert profile and profile.peak_bytes
-    peaks: dict[str, int] = {peak.stage: peak.bytes for peak in profile.stages}
-    return (make_plan(int(share * profile.peak_bytes), peaks, profile.levers, profile.outcomes) for share in shares)
+    return (plan_for(profile, int(share * profile.peak_bytes)) for share in shares)
 
 
 def followed(job: Job, plan: Plan) -> Job:

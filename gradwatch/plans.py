@@ -83,8 +83,6 @@ def make_plan(budget: int, peaks: Mapping[str, int], levers: Sequence[Lever], ou
     by_kind = {lever.kind: lever for lever in levers}
     target = (1 - _MARGIN) * budget
     now = dict(peaks)
-    # The training's outcomes cover the work between steps, which begins with what a step has left.
-    now["train"] = max(now.get("train", 0), now.pop("other", 0))
     moves = []
     for stage in sorted((stage for stage in now if now[stage] > target), key=lambda stage: -now[stage]):
         after = {frozenset(outcome.kinds): outcome.peak_bytes for outcome in outcomes if outcome.stage == stage}

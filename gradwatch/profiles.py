@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradwatch.module_tree import OUTSIDE, ROOT, Branch, ModuleProfile, fold, summed
-from gradwatch.plans import Lever, Outcome
+from gradwatch.plans import Lever, Outcome, Plan, make_plan
 from gradwatch.support import markup
 from gradwatch.support.wording import count, duration, printable, size, table, wrapped
 
@@ -160,6 +160,14 @@ class Profile:
             *(markup.line(f"{number}. {advice}") for number, advice in enumerate(self.advice, 1)),
             *(markup.line(f"note: {note}") for note in (*self.notes, *explanations(self))),
         )
+
+
+def plan_for(profile: Profile, budget_bytes: int) -> Plan:
+    """Returns the plan by which a profile whose peak was measured would fit a budget."""
+    peaks: dict[str, int] = {peak.stage: peak.bytes for peak in profile.stages} or {"train": profile.peak_bytes or 0}
+    # The training's outcomes cover the work between steps, which begins with what a step has left.
+    peaks["train"] = max(peaks.get("train", 0), peaks.pop("other", 0))
+    return make_plan(budget_bytes, peaks, profile.levers, profile.outcomes)
 
 
 def module_rows(modules: Sequence[ModuleProfile]) -> Iterator[list[str]]:

@@ -18,8 +18,8 @@ from gradwatch.commands.gate import NOT_SEEN, give_verdict
 from gradwatch.commands.output import fail, html_problem, show, tell, write_html
 from gradwatch.commands.scripts import add_script_arguments, script_command
 from gradwatch.config import parse_size, switched_on
-from gradwatch.plans import Plan, make_plan
-from gradwatch.profiles import Profile
+from gradwatch.plans import Plan
+from gradwatch.profiles import Profile, plan_for
 from gradwatch.status import Ending, Status, verdict_of
 from gradwatch.support.wording import printable, wrapped
 
@@ -169,10 +169,7 @@ def _plan(status: Status, budget: float) -> Plan | None:
     profile = status.best_profile
     assert profile
     budget_bytes = budget if isinstance(budget, int) else int(budget * (profile.limit_bytes or 0))
-    if not (budget_bytes and profile.peak_bytes):
-        return None
-    peaks: dict[str, int] = {peak.stage: peak.bytes for peak in profile.stages} or {"train": profile.peak_bytes}
-    return make_plan(budget_bytes, peaks, profile.levers, profile.outcomes)
+    return plan_for(profile, budget_bytes) if budget_bytes and profile.peak_bytes else None
 
 
 def _as_data(status: Status, plan: Plan | None) -> dict[str, Any]:

@@ -276,7 +276,6 @@ def _tell_of_updates(stepped: Stepped, hearing: Iterable[Watcher], caller: Frame
 
 
 @opaque
-@opaque
 def _find_hook() -> frames.Position | None:
     return _hook_locator.find()
 

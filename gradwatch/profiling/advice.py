@@ -122,7 +122,7 @@ class Replay:
             return (), ()
         kinds = [option.lever.kind for option in self._options]
         options = [item for item in self._options if item.lever.kind != "no_foreach" or "fused_update" not in kinds]
-        batch = self._trace.calls.batch_size or 0
+        batch = self._trace.calls.batch.size or 0
         smaller_batches = [self._smaller_batch(batch, halvings) for halvings in range(1, MOST_HALVINGS + 1)]
         batches = [lever for lever in smaller_batches if (lever.batch_size or 0) >= self._smallest_batch]
         outcomes = []
@@ -250,7 +250,7 @@ def _replay_is_complete(replayed_peak: int, log: BlockLog, trace: Trace) -> bool
 def _with_largest_batch(
     advice: list[Advice], factor: float | None, trace: Trace, job: Job
 ) -> tuple[list[Advice], int | None]:
-    batch = trace.calls.batch_size
+    batch = trace.calls.batch.size
     if not factor or not batch or not job.limit or not any(graph.savings for graph in trace.graphs):
         return advice, None
     largest = math.floor(batch * factor)
@@ -262,12 +262,12 @@ def _with_largest_batch(
     if factor > _FARTHEST_FACTOR:
         text = f"a batch of {batch * _FARTHEST_FACTOR:,} should fit in the {size(limit)} of {place}, "
         text += "with room to spare, and its profile would show the largest; "
-    text += f"this one is taken to be {batch:,}, from an input of shape {trace.calls.first_shape}"
+    text += f"this one is taken to be {batch:,}, from an input of shape {trace.calls.batch.shape}"
     return [*advice, Advice("largest_batch", text)], largest
 
 
 def _can_halve(trace: Trace, job: Job) -> bool:
-    return trace.calls.batch_size is None or trace.calls.batch_size >= 2 * _smallest_batch(job)
+    return trace.calls.batch.size is None or trace.calls.batch.size >= 2 * _smallest_batch(job)
 
 
 def _smallest_batch(job: Job) -> int:

@@ -99,6 +99,11 @@ class BlockLog:
         self._levels = None
         return block
 
+    def begin_at(self, mark: int) -> None:
+        """Takes what came before this mark out of every phase, and so out of the step's peaks and advice."""
+        position = self.positions[mark]
+        self.phases[:position] = [None] * position
+
     def block_at(self, address: int, mark: int) -> Block | None:
         """Returns the block that was alive at this address when the mark was made."""
         blocks = self._by_address.get(address, ())

@@ -10,20 +10,19 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
+from gradwatch.profiling.batch import MAX_ARGUMENTS, Batch, tensors_among
 from gradwatch.read.node_ages import node_counter
 from gradwatch.read.saved_tensors import is_slice
-from gradwatch.read.tensors import is_exactly, is_tensor, storage_of, version_of
+from gradwatch.read.tensors import storage_of, version_of
 
 # It stands in place of a module's id for work that is done outside every module.
 NOBODY = 0
 _MAX_ENTRIES = 500_000
-_MAX_ARGUMENTS = 64
 
 
 @dataclass
@@ -64,11 +63,7 @@ class Calls:
     # The storages that inputs were slices of.
     sliced: set[weakref.ref[Any]] = field(default_factory=set)
     autocast: bool = False
-    batch_size: int | None = None
-    # The shape of the first input that had one.
-    first_shape: tuple[int, ...] = ()
-    # The length of the list that it came in, if it did.
-    _listed_inputs: int = 0
+    batch: Batch = field(default_factory=Batch)
     # From each of these dates on, nodes were made by the module at the same index of `_owners`.
     _dates: list[int] = field(default_factory=list)
     _owners: list[int] = field(default_factory=list)
@@ -82,6 +77,18 @@ class Calls:
     @property
     def is_full(self) -> bool:
         return len(self._dates) + len(self.listed) > _MAX_ENTRIES
+
+    def make_room(self) -> None:
+        """Forgets the calls so far if they take half of the room. Call it between two outermost calls."""
+        if len(self._dates) + len(self.listed) > _MAX_ENTRIES // 2:
+            self.listed.clear()
+            self._dates.clear()
+            self._owners.clear()
+
+    def keep_from(self, date: int, batch: Batch) -> None:
+        """Drops the listed calls that came before a forward, which began at this date and had this batch."""
+        self.listed = [call for call in self.listed if call.start.date >= date]
+        self.batch = batch
 
     def owner(self, date: int) -> int:
         """Returns the id of the module that made the node with this date."""
@@ -102,19 +109,18 @@ class Calls:
         call = None
         if is_compiled:
             self.compiled.add(key)
-        if not self._running and len(self.sliced) < _MAX_ARGUMENTS:
-            self._note_slices(_tensors_in((args, kwargs)))
+        if not self._running and len(self.sliced) < MAX_ARGUMENTS:
+            self._note_slices(tensors_among((args, kwargs)))
         if self.mark and not self.is_full:
-            tensors = _tensors_in((args, kwargs))
+            tensors = tensors_among((args, kwargs))
             call = Call(key, len(self._running), CallEdge(self.mark(), date, _addresses(tensors)))
             call.inputs = [(tensor, version_of(tensor)) for tensor in tensors]
             self.listed.append(call)
             if self._running and (outer := self._running[-1][1]):
                 outer.has_calls = True
-            if tensors and not self.first_shape and args and is_exactly(args[0], list, tuple):
-                self._listed_inputs = len(args[0])
             if tensors:
-                self._look_at_input(module, tensors[0])
+                self.batch.entered(module, is_compiled, args, kwargs)
+                self._note_autocast(tensors[0])
         self._running.append((key, call))
         self._note_owner(date)
 
@@ -129,7 +135,7 @@ class Calls:
                 call.inputs = []
             if running_key == key:
                 if call and self.mark:
-                    call.end = CallEdge(self.mark(), date, _addresses(_tensors_in(output)))
+                    call.end = CallEdge(self.mark(), date, _addresses(tensors_among(output)))
                 break
         self._note_owner(date)
 
@@ -163,37 +169,10 @@ class Calls:
                 if storage is not None and is_slice(tensor, storage):
                     self.sliced.add(weakref.ref(storage))
 
-    def _look_at_input(self, module: nn.Module, tensor: torch.Tensor) -> None:
-        """Notes the batch size, and whether autocast is on.
-
-        The batch is the first dimension of the first input, unless a sequence layer says that it is the second.
-        A list of samples, such as a detector's images, shows in a layer that gets them stacked.
-        """
+    def _note_autocast(self, tensor: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction():
-            shape = () if tensor.is_nested else tuple(tensor.shape)
             device_type = tensor.device.type
-        if not self.first_shape and shape:
-            self.first_shape = shape
-            self.batch_size = shape[0]
-        is_cell = isinstance(module, nn.RNNCellBase) and len(shape) == 2 and shape[0] in self.first_shape[:2]
-        is_stack = len(shape) == len(self.first_shape) + 1 and shape[:2] == (self._listed_inputs, *self.first_shape[:1])
-        if module.__dict__.get("batch_first") is False and len(shape) == 3 and shape[1] in self.first_shape[:2]:
-            self.batch_size = shape[1]
-        elif is_cell or is_stack:
-            self.batch_size = shape[0]
         self.autocast |= torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-
-
-def _tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
-    if is_tensor(value):
-        return [value]
-    if issubclass(type(value), dict):
-        value = list(dict.values(value))
-    elif issubclass(type(value), tuple):
-        value = list(tuple.__iter__(value))
-    if not depth or not is_exactly(value, list):
-        return []
-    return list(chain.from_iterable(_tensors_in(part, depth - 1) for part in value[:_MAX_ARGUMENTS]))
 
 
 def _addresses(tensors: list[torch.Tensor]) -> set[int]:

@@ -50,7 +50,9 @@ def on_modules(trace: Trace, graph: Graph | None, models: Models, on_other_threa
 
 def on_times(trace: Trace, seconds: Sequence[float | None], is_first: bool, is_shared: bool) -> Iterator[str]:
     """Yields the notes on time that counts under another phase than its own."""
-    if seconds[DATA] is None and not is_first:
+    if seconds[DATA] is None and trace.follows_evaluation:
+        yield "this step follows an evaluation, so its time for data is not known"
+    elif seconds[DATA] is None and not is_first:
         yield "the start of the forward was not seen, so the time for data counts as forward"
     if seconds[UPDATE] is None:
         yield "no optimizer step was seen apart from the backward, so the update counts as data or as backward"

@@ -69,6 +69,9 @@ class Peaks:
     def measure(self, profile: Profile, trace: Trace, job: advice.Job) -> Profile:
         blocks = trace.block_log()
         self._measured = None, None
+        by_stage = {found.peak.stage: found for found in _stages_of(trace, blocks, profile.step, job)} if blocks else {}
+        if trace.forwards.evaluation and trace.forwards.training:
+            trace.drop_evaluation(blocks)
         # The counters learn from every step, so they are read even where the blocks say more.
         peaks = self._counters.peaks(trace.readings())
         if blocks:
@@ -95,14 +98,13 @@ class Peaks:
             peak_bytes=peak_bytes,
             peak_phase=highest_phases[0] if is_exact or len(highest_phases) == 1 else None,
             peak_is_bound=not is_exact,
-            batch_size=trace.calls.batch_size,
+            batch_size=trace.calls.batch.size,
             levels=tuple((phase, level + job.graph_pool_bytes) for phase, level in blocks.outline()) if blocks else (),
             notes=(*profile.notes, *notes.on_peaks(trace, has_bound, bool(blocks), job.graph_pool_bytes)),
         )
         if len(self._shapes) < _MOST_SHAPES:
-            self._shapes.add(trace.calls.first_shape)
+            self._shapes.add(trace.calls.batch.shape)
         if blocks:
-            by_stage = {found.peak.stage: found for found in _stages_of(trace, blocks, profile.step, job)}
             training = by_stage.pop("train", None)
             self._keep_higher(by_stage.values())
             replay = advice.Replay(blocks, trace, job)

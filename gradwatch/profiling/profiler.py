@@ -25,10 +25,11 @@ from gradwatch.model.optimizers import TrackedOptimizer
 from gradwatch.module_tree import ModuleProfile
 from gradwatch.patches import cuda_graphs
 from gradwatch.patches.state import thread
-from gradwatch.profiles import PHASES, Phase, Profile
+from gradwatch.profiles import DATA, FORWARD, PHASES, Phase, Profile
 from gradwatch.profiling import advice, allocations, allocator_history, main_thread, modules, notes
 from gradwatch.profiling.calls import NOBODY, Calls
 from gradwatch.profiling.device_times import DeviceTimes
+from gradwatch.profiling.forwards import Forward
 from gradwatch.profiling.modules import Charges, Graph
 from gradwatch.profiling.peaks import Peaks
 from gradwatch.profiling.recording import Recording
@@ -100,6 +101,8 @@ class Profiler(Listener):
         # For a post-mortem: the trace that the end of the watch broke off, and the calls of the last whole one.
         self._broken_off: Trace | None = None
         self._last_calls: tuple[Calls, range] | None = None
+        # The forwards with which the last profiled step trained.
+        self._last_forwards: Sequence[Forward] = ()
         self._when_stopped: Callable[[], None] | None = None
         walks.on_walk.connect(self._graph_walked)
 
@@ -110,7 +113,7 @@ class Profiler(Listener):
         self._require_sample()
         self._early_start.join(step)
 
-    def begin(self, step: Step, number: int) -> None:
+    def begin(self, step: Step, number: int) -> Trace:
         """Starts the trace of the step with this number, which is the open one or the next."""
         self._drop(step)
         trace = self._thread.trace = step.stopwatch = self._new_trace(step)
@@ -126,6 +129,7 @@ class Profiler(Listener):
         # If that step is not sampled after all, the trace must end there.
         if not step.is_open:
             self.listen()
+        return trace
 
     def close(self, step: Step, then: Callable[[], None]) -> None:
         """Only its own thread can stop a recording, so `then` may wait for that thread's next event."""
@@ -163,17 +167,24 @@ class Profiler(Listener):
     def before_forward(self, step: Step, module: nn.Module) -> None:
         """An evaluation that comes before the step's own forward is a stage apart, with a trace of its own."""
         trace = self._thread.trace
-        if trace is None or not trace.wants_peaks or trace.stage == "train":
+        if trace is None or not trace.wants_peaks or trace.backwards:
             return
-        if is_evaluation(module, self._trained) or (trace.evaluation_marks and not module.training):
-            self._evaluation_begins(step, trace)
-            return
-        if trace.evaluation_marks:
-            self._measure_stages(step, trace)
-            self.begin(step, step.number)
-            trace = self._thread.trace
-            assert trace
-        trace.stage, trace.position = "train", step.locator.find()
+        evaluates = trace.stage != "train" and is_evaluation(module, self._trained)
+        if trace.forwards.evaluation and trace.stage != "train":
+            if self._may_end_evaluation(trace, module, evaluates):
+                self._measure_stages(step, trace)
+                trace = self.begin(step, step.number)
+                trace.follows_evaluation = True
+            else:
+                evaluates = True
+        if evaluates:
+            self._evaluation_begins(step, trace, module)
+        else:
+            trace.begin_forward(module, seems_to_evaluate=False)
+
+    def after_forward(self, step: Step, module: nn.Module, outputs: list[Node]) -> None:
+        if trace := self._thread.trace:
+            trace.end_forward()
 
     def before_update(self, step: Step, update: Update) -> None:
         """The first optimizer closes the step, so a second one's update comes in the next step's trace."""
@@ -189,13 +200,18 @@ class Profiler(Listener):
         if (trace := self._thread.trace) and trace.stage != "train":
             trace.stage, trace.position = "other", step.locator.find()
 
-    def _evaluation_begins(self, step: Step, trace: Trace) -> None:
-        if not trace.evaluation_marks:
+    def _may_end_evaluation(self, trace: Trace, module: nn.Module, evaluates: bool) -> bool:
+        if module.training and not evaluates:
+            return True
+        # Gradients that come back on may be the next step's, with a forgotten `train()`.
+        is_trainable = id(module) in self._trained or not self._trained
+        return is_trainable and torch.is_grad_enabled() and not trace.forwards.evaluates_with_graph
+
+    def _evaluation_begins(self, step: Step, trace: Trace, module: nn.Module) -> None:
+        if not trace.forwards.all:
             trace.is_under_trainer = _is_under_trainer()
-        trace.stage, trace.position = "evaluate", step.locator.find()
-        trace.evaluates_with_graph |= torch.is_grad_enabled()
-        if len(trace.evaluation_marks) < (_MOST_EVALUATIONS if self.ends_job else _MOST_EVALUATIONS_IN_LIVE_JOB):
-            trace.evaluation_marks.append(trace.mark())
+        if len(trace.forwards.all) < (_MOST_EVALUATIONS if self.ends_job else _MOST_EVALUATIONS_IN_LIVE_JOB):
+            trace.begin_forward(module, seems_to_evaluate=True)
         elif trace.recorder and trace.recorder.is_running:
             self.peaks.is_evaluation_cut = True
             self._measure_stages(step, trace)
@@ -204,6 +220,8 @@ class Profiler(Listener):
         """Keeps the peaks of a trace that ends with no update."""
         if trace.recorder and trace.recorder.is_running and trace.recorder.thread is threading.current_thread():
             trace.end_here()
+            if not trace.backwards and trace.forwards.settle_at_end(self._last_forwards):
+                trace.correct_stages()
             with gc_pause.paused():
                 self.peaks.measure_stages(trace, step.number, self._job(step, trace))
 
@@ -361,6 +379,7 @@ class Profiler(Listener):
         self._note_saved(step, seen)
         if trace and len(trace.graphs) < trace.most_graphs:
             parameters = modules.owners(models.own_modules())
+            trace.forwards.note_backward(dates.values())
             seen.nodes.update(map(trace.calls.owner, dates.values()))
             seen.nodes.update(parameters.get(id(leaf), (NOBODY,))[0] for leaf in walk.leaves())
             seen.has_compiled_code = any(kind.__name__ == _COMPILED for kind in set(map(type, dates)))
@@ -377,7 +396,14 @@ class Profiler(Listener):
     def _finish(self, step: Step, trace: Trace) -> None:
         trace.settle()
         own_seconds = seconds_by_phase(step.times)[: len(PHASES)]
+        if trace.forwards.settle_at_update(has_seen_every_backward=trace.backwards == len(trace.graphs)):
+            trace.correct_stages()
+        trace.follows_evaluation |= bool(trace.forwards.evaluation)
+        self._last_forwards = training = trace.forwards.training
         seconds = [phase or None for phase in own_seconds]
+        if trace.follows_evaluation and training:
+            seconds[DATA] = None
+            seconds[FORWARD] = own_seconds[FORWARD] - training[0].seconds_before
         totals = [phase or None for phase in map(add, own_seconds, self._phase_totals())]
         shares_time = self._thread.shares_time
         profile = self._without_peaks(step, trace, seconds)
@@ -400,9 +426,9 @@ class Profiler(Listener):
 
     def _finish_early(self, step: Step, trace: Trace) -> None:
         """The job has ended before the step has: after a last evaluation, or for want of memory."""
+        self._measure_stages(step, trace)
         if trace.stage == "train":
             self.peaks.note_broken_off(self._without_peaks(step, trace, [None] * len(PHASES)))
-        self._measure_stages(step, trace)
         self.peaks.finish()
 
     def _without_peaks(self, step: Step, trace: Trace, seconds: Sequence[float | None]) -> Profile:

@@ -92,7 +92,7 @@ class _Makers:
 def _evaluation_levers(
     trace: Trace, log: BlockLog, stretches: list[Stretch], base: int
 ) -> tuple[tuple[Lever, ...], tuple[Outcome, ...]]:
-    forwards = [log.positions[mark] for mark in trace.evaluation_marks if mark in log.positions]
+    forwards = [log.positions[forward.mark] for forward in trace.forwards.evaluation if forward.mark in log.positions]
     positions = [position for stretch in stretches for position in _span(log, stretch)]
     of_batch, results = _batch_and_results(trace, log, forwards, range(positions[0], positions[-1] + 1))
 
@@ -102,12 +102,12 @@ def _evaluation_levers(
         levels = list(log.changed(changes))
         return Outcome("evaluate", kinds, max(levels[position] for position in positions) + base)
 
-    if trace.evaluates_with_graph:
+    if trace.forwards.evaluates_with_graph:
         text = "run the evaluation under torch.no_grad(): it builds a graph that no backward uses"
         return (Lever("no_grad", text, cost=0),), ()
     levers = [Lever("predictions", _about_predictions(trace), cost=2)]
     outcomes = [outcome((), 1), outcome(("predictions",), 1)]
-    batch = trace.evaluation_batch
+    batch = trace.forwards.evaluation_batch
     for halvings in range(1, min(batch.bit_length(), MOST_HALVINGS + 1)):
         smaller = batch >> halvings
         switch = f" (per_device_eval_batch_size={smaller})" if trace.is_under_trainer else ""

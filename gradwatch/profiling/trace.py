@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradwatch.events.step import OWN_WORK, Step
+from gradwatch.events.step import OWN_WORK, Step, seconds_by_phase
 from gradwatch.memory import breakdown
 from gradwatch.memory.accelerators import Accelerator
 from gradwatch.patches import module_calls
@@ -19,9 +19,11 @@ from gradwatch.profiles import BACKWARD, DATA, FORWARD, Stage
 from gradwatch.profiling import counters, leftovers
 from gradwatch.profiling.blocks import BlockLog
 from gradwatch.profiling.calls import Calls
+from gradwatch.profiling.forwards import Forward, Forwards
 from gradwatch.profiling.modules import Charges, Graph
 from gradwatch.profiling.recording import Recording
 from gradwatch.read import device_events, frames
+from gradwatch.read.node_ages import node_counter
 from gradwatch.read.tensors import dense_parts, node_of, read_base, storage_of
 from gradwatch.read.values import is_capturing
 from gradwatch.support.guard import Guard
@@ -84,12 +86,12 @@ class Trace:
         # The stage and the line of the stretches to come. Until its first forward, a trace is between two steps.
         self.stage: Stage = "other"
         self.position: frames.Position | None = None
-        # The recorder's mark at each forward in eval mode that came before any other, and the first few's calls.
-        self.evaluation_marks: list[int] = []
+        # These are noted only if peaks are wanted.
+        self.forwards = Forwards()
+        # The calls of the first few forwards of an evaluation, where those have no gradients.
         self.evaluation_calls = Calls(is_watched)
-        # The largest batch that the module of the first of them was given. Others may get more, as in a beam search.
-        self.evaluation_batch = 0
-        self.evaluates_with_graph = False
+        # An evaluation came before the step's own forward, in this trace or in one that it has replaced.
+        self.follows_evaluation = False
         self.is_under_trainer = False
         self.recorder: Recording | None = None
         # The addresses of the model's tensors, and of the gradients among them, as the step began.
@@ -100,8 +102,8 @@ class Trace:
         # The step's `times` as the last event began, and their length then.
         self._times_at_pause = step.times, 0
         self._guard = guard
-        # The calls of the evaluation's forward that is under way, which are kept only until they have shown its batch.
-        self._batch_calls: Calls | None = None
+        # The forward that is under way, if it is one of `forwards`.
+        self._forward: Forward | None = None
         self._began: tuple[Stage, frames.Position | None] = self.stage, None
         self._start: Edge | None = None
         self._end: Edge | None = None
@@ -138,6 +140,56 @@ class Trace:
                     self._releases[recorder.mark_release(storage)] = address
         self.model_addresses = self.addresses(own)
         self.old_gradients = self.addresses(tensor for tensor in groups["gradients"] if read_base(tensor) is None)
+
+    def begin_forward(self, module: nn.Module, seems_to_evaluate: bool) -> None:
+        """Notes an outermost call that comes before the step's first backward."""
+        self.settle()
+        self._forward = None
+        position = self._step.locator.find()
+        if seems_to_evaluate:
+            self.stage, self.position = "evaluate", position
+            self.calls.make_room()
+        elif self.stage != "train":
+            self.stage, self.position = "train", position
+        if self.has_gaps or len(self.forwards.all) >= _MAX_STRETCHES:
+            return
+        date = node_counter() or 0
+        self._forward = Forward(
+            module=id(module),
+            position=position,
+            has_gradients=torch.is_grad_enabled(),
+            mark=self.mark(),
+            stretches_before=len(self.stretches),
+            seconds_before=seconds_by_phase(self._step.times)[FORWARD],
+            dates=range(date, date),
+        )
+        self.forwards.add(self._forward, seems_to_evaluate)
+
+    def end_forward(self) -> None:
+        """Notes that the call under way has returned a graph."""
+        if forward := self._forward:
+            forward.dates = range(forward.dates.start, node_counter() or 0)
+        self._forward = None
+
+    def correct_stages(self) -> None:
+        """Gives each stretch the stage and the line of its forward, once `forwards` has settled their stages."""
+        forwards = self.forwards.all
+        evaluated = len(self.forwards.evaluation)
+        ends = [*(forward.stretches_before for forward in forwards[1:]), len(self.stretches)]
+        for index, (forward, end) in enumerate(zip(forwards, ends, strict=True)):
+            stage: Stage = "evaluate" if index < evaluated else "train"
+            for stretch in self.stretches[forward.stretches_before : end]:
+                if stretch.stage not in (stage, "other"):
+                    stretch.stage, stretch.position = stage, forward.position
+            self.stage = stage
+
+    def drop_evaluation(self, blocks: BlockLog | None) -> None:
+        """Leaves only the training in a trace that began with an evaluation, and in its blocks."""
+        first = self.forwards.training[0]
+        self.calls.keep_from(first.dates.start, first.batch)
+        del self.stretches[: first.stretches_before]
+        if blocks:
+            blocks.begin_at(first.mark)
 
     def unused_forwards(self) -> set[int]:
         """Returns the ids of the modules that made nodes in this step, none of which its backwards reached."""
@@ -233,29 +285,25 @@ class Trace:
     def _observe_calls(self) -> None:
         self._stop_observing()
         if self._step.phase != FORWARD:
+            self._forward = None
             return
-        if self.stage == "evaluate":
-            if self.recorder and self.recorder.is_running:
-                self._batch_calls = Calls(self.calls.is_watched, mark=lambda: 0)
-                self._observe(self._batch_calls)
-            if len(self.evaluation_marks) <= _EVALUATIONS_FOLLOWED:
-                self._observe(self.evaluation_calls)
-        elif torch.is_grad_enabled() and self.backwards < self.most_graphs:
-            self._observe(self.calls)
+        if self._forward:
+            self._observe(self, self._forward.batch.entered)
+        # A forward with gradients may turn out to be the step's own, whatever its mode.
+        if torch.is_grad_enabled() and self.backwards < self.most_graphs:
+            self._observe(self.calls, self.calls.entered, self.calls.left)
+        elif self.stage == "evaluate" and len(self.forwards.all) <= _EVALUATIONS_FOLLOWED:
+            self._observe(self.evaluation_calls, self.evaluation_calls.entered, self.evaluation_calls.left)
 
-    def _observe(self, calls: Calls) -> None:
+    def _observe(
+        self, observer: object, entered: module_calls.Announcer, left: module_calls.Observer = lambda *_: None
+    ) -> None:
         guarded = partial(self._guard.run, "calls")
-        module_calls.observe(id(calls), partial(guarded, calls.left), partial(guarded, calls.entered))
+        module_calls.observe(id(observer), partial(guarded, left), partial(guarded, entered))
 
     def _stop_observing(self) -> None:
-        module_calls.release(id(self.calls))
-        module_calls.release(id(self.evaluation_calls))
-        if calls := self._batch_calls:
-            module_calls.release(id(calls))
-            first = self.evaluation_calls.listed
-            if calls.listed and first and calls.listed[0].module == first[0].module:
-                self.evaluation_batch = max(self.evaluation_batch, calls.batch_size or 0)
-            self._batch_calls = None
+        for observer in (self, self.calls, self.evaluation_calls):
+            module_calls.release(id(observer))
 
     def _phase_before_event(self) -> int:
         """Returns the last stretch's phase. It often shows only in the entry that the ending event makes."""

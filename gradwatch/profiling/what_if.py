@@ -314,7 +314,7 @@ def is_batch_by_batch(saved: Saved, trace: Trace) -> bool:
 
     Such a loss may take up to four views of each sample.
     """
-    batch = trace.calls.batch_size or 0
+    batch = trace.calls.batch.size or 0
     return not saved.is_cast and batch > 1 and saved.square in range(batch, 4 * batch + 1, batch)
 
 

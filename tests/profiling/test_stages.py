@@ -12,7 +12,7 @@ from benchmarks import plans
 from benchmarks import profile_accuracy as bench
 from gradwatch.module_tree import ModuleProfile
 from gradwatch.plans import Lever, Outcome, make_plan
-from gradwatch.profiles import module_rows
+from gradwatch.profiles import module_rows, plan_for
 from tests.kit import MIB, loss_of, step, train
 from tests.profiling.test_accuracy import MODELS
 from tests.support import needs_saved_tensors
@@ -159,9 +159,8 @@ def profile_for_a_plan(model, optimizers, train_step):
     return watch.profile
 
 
-def plan_for(profile, share):
-    peaks = {peak.stage: peak.bytes for peak in profile.stages}
-    return make_plan(int(share * profile.peak_bytes), peaks, profile.levers, profile.outcomes)
+def plan_at(profile, share):
+    return plan_for(profile, int(share * profile.peak_bytes))
 
 
 @pytest.mark.parametrize(("copied", "fits"), [(0, True), (8 * MIB, False)])
@@ -179,7 +178,7 @@ def test_the_last_steps_output_is_no_floor_for_a_plan_but_a_copy_between_steps_i
     opt = torch.optim.SGD(model.parameters(), lr=0.1)
     profile = profile_for_a_plan(model, opt, train_step)
     assert profile.stages[1].bytes > 0.2 * profile.peak_bytes
-    assert plan_for(profile, 0.2).fits == fits
+    assert plan_at(profile, 0.2).fits == fits
 
 
 def test_a_second_optimizers_update_is_training():
@@ -194,7 +193,7 @@ def test_a_second_optimizers_update_is_training():
         optimizers = [torch.optim.Adam(layer.parameters(), **options) for layer in model]
         return profile_for_a_plan(model, optimizers, train_step)
 
-    plan = plan_for(profile_of(), 0.9)
+    plan = plan_at(profile_of(), 0.9)
     assert [move.lever.kind for move in plan.moves] == ["fused_update"]
     assert plan.moves[0].peak_bytes == pytest.approx(profile_of(fused=True).peak_bytes, rel=0.05)
 
