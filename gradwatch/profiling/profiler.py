@@ -10,10 +10,8 @@ from functools import partial
 from operator import add
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
-from gradwatch.events.details import Applied, Backward, Failure, Update
+from gradwatch.events.details import Backward, Failure
 from gradwatch.events.listener import Listener
 from gradwatch.events.sampling import Sampler
 from gradwatch.events.step import Step, seconds_by_phase
@@ -21,7 +19,6 @@ from gradwatch.events.subscriptions import Subscriptions
 from gradwatch.graphs.walks import WALKS_PER_STEP, Walks
 from gradwatch.memory.readings import Memory
 from gradwatch.model.models import Models
-from gradwatch.model.optimizers import TrackedOptimizer
 from gradwatch.module_tree import ModuleProfile
 from gradwatch.patches import cuda_graphs
 from gradwatch.patches.state import thread
@@ -34,9 +31,9 @@ from gradwatch.profiling.modules import Charges, Graph
 from gradwatch.profiling.peaks import Peaks
 from gradwatch.profiling.recording import Recording
 from gradwatch.profiling.schedule import ProfileSchedule
+from gradwatch.profiling.stage_follower import StageFollower, is_under_trainer
 from gradwatch.profiling.trace import Trace
-from gradwatch.read import frames, gc_pause, graph, node_ages, saved_tensors
-from gradwatch.read.evaluation import is_evaluation
+from gradwatch.read import gc_pause, graph, node_ages, saved_tensors
 from gradwatch.read.gradients import gradient_of
 from gradwatch.read.graph import Walk
 from gradwatch.read.tensors import Node, storage_keys
@@ -46,9 +43,6 @@ from gradwatch.support.pacing import work_time
 
 _NODES_PER_MODULE = 8
 _MOST_NODES_ON_REQUEST = 1_000_000
-# An evaluation is recorded for so many forwards: in a job that ends with its profile, and in one that goes on.
-_MOST_EVALUATIONS = 1000
-_MOST_EVALUATIONS_IN_LIVE_JOB = 16
 _COMPILED = "CompiledFunctionBackward"
 
 
@@ -96,7 +90,6 @@ class Profiler(Listener):
         self._latest_shares_time = False
         self._usual_seconds = 0.0
         self.ends_job = False
-        self._trained = trained
         self._recording: Trace | None = None
         # For a post-mortem: the trace that the end of the watch broke off, and the calls of the last whole one.
         self._broken_off: Trace | None = None
@@ -104,7 +97,13 @@ class Profiler(Listener):
         # The forwards with which the last profiled step trained.
         self._last_forwards: Sequence[Forward] = ()
         self._when_stopped: Callable[[], None] | None = None
+        self._stage_follower = StageFollower(subscriptions, self, trained)
         walks.on_walk.connect(self._graph_walked)
+
+    @property
+    def trace(self) -> Trace | None:
+        """The calling thread's trace, if it has one."""
+        return self._thread.trace
 
     def request(self, step: Step, steps: int, ends_job: bool) -> None:
         """Asks for the peaks of the next steps. `ends_job` means that no training follows them."""
@@ -164,61 +163,10 @@ class Profiler(Listener):
         ):
             self.begin(step, step.number)
 
-    def before_forward(self, step: Step, module: nn.Module) -> None:
-        """An evaluation that comes before the step's own forward is a stage apart, with a trace of its own."""
-        trace = self._thread.trace
-        if trace is None or not trace.wants_peaks or trace.backwards:
-            return
-        evaluates = trace.stage != "train" and is_evaluation(module, self._trained)
-        if trace.forwards.evaluation and trace.stage != "train":
-            if self._may_end_evaluation(trace, module, evaluates):
-                self._measure_stages(step, trace)
-                trace = self.begin(step, step.number)
-                trace.follows_evaluation = True
-            else:
-                evaluates = True
-        if evaluates:
-            self._evaluation_begins(step, trace, module)
-        else:
-            trace.begin_forward(module, seems_to_evaluate=False)
-
-    def after_forward(self, step: Step, module: nn.Module, outputs: list[Node]) -> None:
-        if trace := self._thread.trace:
-            trace.end_forward()
-
-    def before_update(self, step: Step, update: Update) -> None:
-        """The first optimizer closes the step, so a second one's update comes in the next step's trace."""
-        if (trace := self._thread.trace) and not step.is_open:
-            trace.stage, trace.position = "train", update.tracked.position
-            self.join(step)
-
-    def after_update(self, step: Step, applied: Applied) -> None:
-        if (trace := self._thread.trace) and not step.is_open:
-            trace.stage, trace.position = "other", None
-
-    def state_saved(self, step: Step, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
-        if (trace := self._thread.trace) and trace.stage != "train":
-            trace.stage, trace.position = "other", step.locator.find()
-
-    def _may_end_evaluation(self, trace: Trace, module: nn.Module, evaluates: bool) -> bool:
-        if module.training and not evaluates:
-            return True
-        # Gradients that come back on may be the next step's, with a forgotten `train()`.
-        is_trainable = id(module) in self._trained or not self._trained
-        return is_trainable and torch.is_grad_enabled() and not trace.forwards.evaluates_with_graph
-
-    def _evaluation_begins(self, step: Step, trace: Trace, module: nn.Module) -> None:
-        if not trace.forwards.all:
-            trace.is_under_trainer = _is_under_trainer()
-        if len(trace.forwards.all) < (_MOST_EVALUATIONS if self.ends_job else _MOST_EVALUATIONS_IN_LIVE_JOB):
-            trace.begin_forward(module, seems_to_evaluate=True)
-        elif trace.recorder and trace.recorder.is_running:
-            self.peaks.is_evaluation_cut = True
-            self._measure_stages(step, trace)
-
-    def _measure_stages(self, step: Step, trace: Trace) -> None:
-        """Keeps the peaks of a trace that ends with no update."""
+    def measure_stages(self, step: Step, trace: Trace, is_cut: bool = False) -> None:
+        """Keeps the peaks of a trace that ends with no update. `is_cut` means that its evaluation goes on."""
         if trace.recorder and trace.recorder.is_running and trace.recorder.thread is threading.current_thread():
+            self.peaks.is_evaluation_cut |= is_cut
             trace.end_here()
             if not trace.backwards and trace.forwards.settle_at_end(self._last_forwards):
                 trace.correct_stages()
@@ -233,7 +181,7 @@ class Profiler(Listener):
         limit = None if graph_pools or has_replayed else self._memory.limit(str(trace.device))
         parameters = list(models.parameters().values())
         optimizers = self._memory.optimizers()
-        return advice.Job(models.own_modules(), parameters, optimizers, limit, graph_pools, _is_under_trainer())
+        return advice.Job(models.own_modules(), parameters, optimizers, limit, graph_pools, is_under_trainer())
 
     def after_backward(self, step: Step, backward: Backward) -> None:
         seen, trace = self._thread.graph, self._thread.trace
@@ -426,7 +374,7 @@ class Profiler(Listener):
 
     def _finish_early(self, step: Step, trace: Trace) -> None:
         """The job has ended before the step has: after a last evaluation, or for want of memory."""
-        self._measure_stages(step, trace)
+        self.measure_stages(step, trace)
         if trace.stage == "train":
             self.peaks.note_broken_off(self._without_peaks(step, trace, [None] * len(PHASES)))
         self.peaks.finish()
@@ -483,10 +431,6 @@ class _EarlyStart(Listener):
     def step_closed(self, step: Step) -> None:
         if step.is_counted:
             self._start(step)
-
-
-def _is_under_trainer() -> bool:
-    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in frames.stack())
 
 
 def _accelerators_first(device: torch.device) -> tuple[bool, str]:
