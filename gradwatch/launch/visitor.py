@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from gradwatch.read import stacks
 from gradwatch.support.processes import is_alive
 
 _SECONDS_TO_BEGIN = 5.0
@@ -51,7 +52,7 @@ def visit(pid: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="gradwatch-") as folder:
         answer = Path(folder, "answer")
         # It must outlast the folder, since a job that is stuck may get to it days later.
-        descriptor, script = tempfile.mkstemp(prefix="gradwatch-visit-", suffix=".py")
+        descriptor, script = tempfile.mkstemp(prefix=stacks.VISIT_SCRIPT_PREFIX, suffix=".py")
         with open(descriptor, "w", encoding="utf-8") as file:
             file.write(_SCRIPT.format(script=script, answer=str(answer), package=str(Path(__file__).parents[2])))
         try:
@@ -83,8 +84,6 @@ def _wait_for(answer: Path, pid: int) -> dict[str, Any]:
 
 def answer_to(path: str) -> None:
     """Runs on the main thread of the process that is asked, and patches nothing there."""
-    from gradwatch.read import stacks
-
     data: dict[str, Any] = {"stacks": list(map(dataclasses.asdict, stacks.of_threads(set())))}
     if hasattr(sys.modules.get("torch"), "compile"):
         data["snapshot"] = _snapshot().as_json()

@@ -8,6 +8,8 @@ from gradwatch.snapshots import ThreadStack
 from gradwatch.support.masking import mask
 from gradwatch.support.wording import printable
 
+# The start of the name of the file that `gradwatch inspect` runs in a process that has no watch.
+VISIT_SCRIPT_PREFIX = "gradwatch-visit-"
 _MOST_THREADS = 64
 # Of a deeper stack, the two ends are kept.
 _MOST_FRAMES = 100
@@ -30,4 +32,6 @@ def of_threads(training_ids: set[int | None]) -> list[ThreadStack]:
 
 def _is_ours(position: frames.Position) -> bool:
     file = position[0].co_filename
+    if os.path.basename(file).startswith(VISIT_SCRIPT_PREFIX):
+        return True
     return file.startswith((_PACKAGE, "<frozen runpy")) and frames.origin(file) != "user"

@@ -98,7 +98,7 @@ def test_a_job_without_gradwatch_is_entered_from_python_3_14(start, inspect):
     if sys.version_info >= (3, 14):
         answer = inspect(job.pid, "--json")
         assert sizes(answer)["features"] == 4000
-        assert "train.py" in str(answer["stacks"])
+        assert "train.py" in str(answer["stacks"]) and "gradwatch-visit" not in str(answer["stacks"])
     else:
         assert "only Python 3.14 or later" in inspect(job.pid, status=2)
     assert "its steps are unknown" in inspect(job.pid, "--steps", 3, status=2)
