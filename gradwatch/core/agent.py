@@ -73,6 +73,8 @@ class Agent:
         # watch waits for the next model when the last has gone.
         self.after_cell: Callable[[Agent, object], None] | None = None
         self.outlives_models = False
+        # Another watch has taken over the models, which had run here but had taken no step.
+        self.saw_only_a_baseline = False
         # Called in the training loop after a finding has changed, a step's peaks have been measured, or the count of
         # steps has doubled.
         self.on_news: Callable[[Agent], None] | None = None
@@ -137,6 +139,8 @@ class Agent:
         """Another watch takes this model, or a part of it."""
         with self._gate.exclusive():
             self.run.models.release({id(module) for _, module in named_modules(model)})
+            has_run = self._background.last_event() is not None
+            self.saw_only_a_baseline = has_run and not self.recorder.steps and not self._has_models()
 
     def give_up_tensors(self, tensors: Iterable[Tensor]) -> None:
         with self._gate.exclusive():
@@ -153,8 +157,11 @@ class Agent:
 
     def close_if_empty(self) -> None:
         """It may be called from a forward or a step, so it waits for nothing."""
-        if not any(view.is_alive() for view in self.run.models.views):
+        if not self._has_models():
             self.close(wait=False)
+
+    def _has_models(self) -> bool:
+        return any(view.is_alive() for view in self.run.models.views)
 
     @property
     def saw_model_in_use(self) -> bool:
@@ -260,7 +267,8 @@ class Agent:
             return replace(self._ended.status(), errors=self._errors())
         run, history = self.run, self.history
         totals = history.totals()
-        last_event = self._background.last_event()
+        # The model of a baseline goes on under its next watch, and is not one that ran and was never updated.
+        last_event = None if self.saw_only_a_baseline else self._background.last_event()
         cell_crash, steps_by_then = self._cell_crash
         status = Status(
             self.identity,

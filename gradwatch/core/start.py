@@ -26,9 +26,10 @@ def start(model: object, opt: object, settings: Settings) -> Agent:
     if not models and not tensors:
         raise ValueError("model must be a torch.nn.Module or a list of them, not an empty list")
     optimizers = _optimizers(opt)
-    _take_from_earlier_watches(models, tensors)
+    givers = _take_from_earlier_watches(models, tensors)
     ended_watches.close_endpoints()
     agent = Agent(settings, model_name(models[0]) if models else "tensors")
+    agent.run.profiler.peaks.missed_first_forwards = any(old.saw_only_a_baseline for old in givers)
     try:
         agent.add_models(*models)
         if tensors:
@@ -41,16 +42,19 @@ def start(model: object, opt: object, settings: Settings) -> Agent:
     return agent
 
 
-def _take_from_earlier_watches(models: list[nn.Module], tensors: Tensors) -> None:
-    """Has other watches give these up. One that is left with nothing ends."""
+def _take_from_earlier_watches(models: list[nn.Module], tensors: Tensors) -> list[Agent]:
+    """Has other watches give these up, and returns those that gave up a model. One that is left with nothing ends."""
+    givers = []
     for model in models:
         watchers = {hooks.watcher_of(module) for _, module in named_modules(model)}
         for old in agents():
             if old.recorder in watchers:
                 old.give_up(model)
+                givers.append(old)
     for old in agents():
         old.give_up_tensors(_unnamed(tensors))
         old.close_if_empty()
+    return givers
 
 
 def _listed(given: object) -> list[object]:

@@ -30,7 +30,12 @@ class Adopter:
     """It is also the `Finder` that the hooks call, with the real one behind a lock and the guard."""
 
     def __init__(
-        self, guard: Guard, settings: Callable[[], Settings], in_kernel: bool = False, agent: Agent | None = None
+        self,
+        guard: Guard,
+        settings: Callable[[], Settings],
+        in_kernel: bool = False,
+        agent: Agent | None = None,
+        is_profiling: bool = False,
     ) -> None:
         """The models go to `agent` if that is given."""
         self._in_kernel = in_kernel
@@ -40,7 +45,7 @@ class Adopter:
         self._agent = agent
         self._earlier_steps = 0
         self._lock = reentrant_lock()
-        self._finder = ModelFinder(self)
+        self._finder = ModelFinder(self, is_profiling)
         self._test = pytest_runs.current_test()
         self.before_forward = partial(self._guarded, self._finder.before_forward)
         self.before_backward = partial(self._guarded, self._finder.before_backward)

@@ -30,9 +30,10 @@ class AutoWatch:
     `on_start` gets each watch of the process, the script's own too. In a kernel, a watch outlasts its models.
     """
 
-    def __init__(self, on_start: Callable[[Agent], None], in_kernel: bool = False) -> None:
+    def __init__(self, on_start: Callable[[Agent], None], in_kernel: bool = False, is_profiling: bool = False) -> None:
         self._on_start = on_start
         self._in_kernel = in_kernel
+        self._is_profiling = is_profiling
         self._guard = Guard()
         self._lock = reentrant_lock()
         self._adopter: Adopter | None = None
@@ -74,7 +75,7 @@ class AutoWatch:
         from gradwatch.launch.adopter import Adopter
         from gradwatch.patches import hooks
 
-        self._adopter = Adopter(self._guard, read_settings, self._in_kernel)
+        self._adopter = Adopter(self._guard, read_settings, self._in_kernel, is_profiling=self._is_profiling)
         # A forked worker inherits its parent's entry.
         agent.on_start[:] = [callback for callback in agent.on_start if not _is_autowatch_method(callback)]
         agent.on_start.append(self._note)

@@ -96,7 +96,7 @@ class _Child:
         self._last_agent: Agent | None = None
         letters.mailbox = job.reachable_mailbox()
         stopping.before_os_exit(self._finish_at_os_exit)
-        self._auto = AutoWatch(self._watch_started)
+        self._auto = AutoWatch(self._watch_started, is_profiling=job.profile_steps is not None)
 
     def finish_with_worker(self) -> None:
         """A forked worker ends without running atexit handlers."""

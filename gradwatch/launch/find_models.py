@@ -3,6 +3,9 @@
 A model is the outermost module around one that is called with gradients on and has something to train, or around a
 parameter that a backward reaches or an optimizer steps. That leaves out losses, metrics, frozen teachers and copies run
 under no_grad. Where a backward reaches no module's parameter, its leaves are the model.
+
+A profile must also measure an evaluation that comes before any training. There, a module that is called without
+gradients counts too, if an optimizer already holds its parameters.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch.heap.census import live_instances
 from gradwatch.model.parents import Parents
 from gradwatch.read import graph
 from gradwatch.read.gradients import gradient_of
@@ -28,6 +32,8 @@ MODELS_ON_SIGHT = 16
 _UPDATES_PER_MODEL = 3
 # How long that is, in calls or steps; also the longest pause between looks at something that had nothing to train.
 PATIENCE = 64
+# Each look for an optimizer scans the whole heap.
+_MOST_SCANS_FOR_OPTIMIZERS = 8
 
 
 class Adopter(Protocol):
@@ -55,12 +61,13 @@ class _Sightings:
 
 
 class ModelFinder:
-    def __init__(self, adopter: Adopter) -> None:
+    def __init__(self, adopter: Adopter, is_profiling: bool = False) -> None:
         self._adopter = adopter
         self._parents = Parents()
         self.registered = self._parents.note
         self._sightings = WeakMap[object, _Sightings]()
         self._taken = self._passed_over = 0
+        self._scans_left = _MOST_SCANS_FOR_OPTIMIZERS if is_profiling else 0
         # In a row, that reached nothing that is watched.
         self._backwards = 0
 
@@ -71,7 +78,7 @@ class ModelFinder:
 
     def before_forward(self, module: nn.Module) -> None:
         if not torch.is_grad_enabled():
-            self._sightings_of(module).ran_without_gradients = True
+            self._before_evaluation(module)
         elif (seen := self._due(module)) and any(parameter.requires_grad for parameter in _parameters(module)):
             if self._has_room() or seen.count >= PATIENCE:
                 seen.settled, seen.count = not self._take(self._parents.outermost([module])), 0
@@ -96,6 +103,23 @@ class ModelFinder:
             unwatched = [each for each in tensors_in(optimizer) if not self._adopter.is_watched(each)]
             fed = [each for each in unwatched if gradient_of(each) is not None]
             seen.settled = not unwatched or (bool(fed) and not self._take_owners(fed))
+
+    def _before_evaluation(self, module: nn.Module) -> None:
+        seen = self._sightings_of(module)
+        if seen.ran_without_gradients:
+            return
+        if self._scans_left and not self._taken and not _in_loader() and self._is_in_an_optimizer(module):
+            self._take(self._parents.outermost([module]))
+        seen.ran_without_gradients = True
+
+    def _is_in_an_optimizer(self, module: nn.Module) -> bool:
+        trainable = {id(parameter) for parameter in _parameters(module) if parameter.requires_grad}
+        if not trainable:
+            return False
+        self._scans_left -= 1
+        # One whose constructor has failed has no groups.
+        optimizers = (found for found in live_instances([Optimizer]) if "param_groups" in vars(found))
+        return any(not trainable.isdisjoint(map(id, tensors_in(optimizer))) for optimizer in optimizers)
 
     def _sightings_of(self, thing: object) -> _Sightings:
         return self._sightings.get(thing) or self._sightings.setdefault(thing, _Sightings())

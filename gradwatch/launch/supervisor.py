@@ -53,7 +53,7 @@ class Supervisor:
         self._job = Job(socket.gethostname(), os.getpid(), mailbox, first_log, profile_steps)
         child.lead(self._job)
         shutdown.leave_finish_to_caller()
-        self._auto = AutoWatch(self._watch_started)
+        self._auto = AutoWatch(self._watch_started, is_profiling=profile_steps is not None)
         # A script that calls os._exit would otherwise get no summary, and would pass any gate.
         stopping.before_os_exit(self._conclude_at_os_exit)
         self._siblings = Siblings()

@@ -83,7 +83,7 @@ def on_stages(
     if not has_evaluated:
         yield "no evaluation or generation ran in these steps, and either may need more memory"
     if missed_start:
-        yield "the model ran before its first training step, as for a baseline or a sanity check; that is not measured"
+        yield "the model ran before it was watched, as for a baseline; that is not measured"
     if is_cut:
         yield "only the start of a long evaluation was measured, so what it keeps of each batch may come to more"
     if len(shapes) > 1:

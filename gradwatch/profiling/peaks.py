@@ -134,7 +134,9 @@ class Peaks:
         training, outcomes = self._measured
         self._measured = None, None
         amount = training.peak.bytes if training else profile.peak_bytes or -1
-        if amount >= self._training_bytes or _is_like_a_first_step(self._training, profile):
+        # Of two equal steps, one that has not followed an evaluation shows more.
+        is_as_high = amount == self._training_bytes and profile.phases[DATA].seconds is not None
+        if amount > self._training_bytes or is_as_high or _is_like_a_first_step(self._training, profile):
             self._training, self._outcomes = profile, outcomes
             self._training_bytes = amount
             if training:

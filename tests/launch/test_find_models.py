@@ -11,10 +11,10 @@ from gradwatch.read.modules import model_name
 class Adopted(list):
     """The models that a finder chose, in a process where the script itself watches `foreign`."""
 
-    def __init__(self):
+    def __init__(self, is_profiling=False):
         self.foreign, self.updates, self.passed_over = [], 0, 0
         self.ran_earlier = []
-        self.finder = ModelFinder(self)
+        self.finder = ModelFinder(self, is_profiling)
         self.see, self.adopt = self.finder.before_forward, self.append
 
     def is_adopted(self, thing):
@@ -62,6 +62,16 @@ def test_losses_frozen_teachers_and_copies_under_no_grad_are_left_alone(adopted)
     with torch.no_grad():
         adopted.see(nn.Linear(1, 1))
     assert adopted == []
+
+
+@pytest.mark.parametrize("is_profiling", [True, False])
+def test_a_profile_takes_a_model_at_its_baseline_but_not_its_teacher(is_profiling):
+    adopted, teacher, student = Adopted(is_profiling), nn.Linear(1, 1), nn.Sequential(nn.Linear(1, 1))
+    _opt = with_gradients(student)
+    with torch.no_grad():
+        adopted.see(teacher)
+        adopted.see(student[0])
+    assert (adopted, adopted.ran_earlier) == ([student] if is_profiling else [], [])
 
 
 def test_a_model_that_was_evaluated_before_it_trained_is_known_to_have_been(adopted):

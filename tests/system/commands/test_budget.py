@@ -74,11 +74,33 @@ def test_a_plan_says_that_it_has_seen_no_evaluation():
     assert profile("--budget", "60MB", 64, 64).stdout.endswith("to spare\n")
 
 
-def test_a_profile_says_that_it_missed_a_baseline():
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_a_baseline_before_the_first_step_is_measured(mode):
+    needs_saved_tensors()
+    baseline = f"    torch.{mode}()(model)(torch.ones(16384, 32))\n    for step"
+    script = write("baseline.py", SCRIPT.replace("    for step", baseline))
+    data = json.loads(forked(*GRADWATCH, "profile", "--json", script, 64, 64).stdout)
+    highest = data["stages"][0]
+    assert (highest["stage"], highest["step"]) == ("evaluate", 0)
+    assert highest["bytes"] == pytest.approx(16384 * 4 * (32 + 512 + 512), rel=0.05)
+    assert data["modules"] == json.loads(profile("--json", 64, 64).stdout)["modules"]
+    assert not any("ran before" in note for note in data["notes"])
+
+
+def test_a_profile_says_that_it_missed_a_baseline_before_the_optimizer():
     baseline = "    torch.no_grad()(model)(torch.ones(scored, 32))\n    opt = "
     script = write("baseline.py", SCRIPT.replace("    opt = ", baseline))
-    assert "ran before its first training step" in forked(*GRADWATCH, "profile", script, 64, 64).stdout
+    assert "ran before it was watched" in forked(*GRADWATCH, "profile", script, 64, 64).stdout
     assert "ran before" not in profile(64, 64).stdout
+
+
+def test_a_profile_says_that_it_missed_a_baseline_before_attach():
+    baseline = "    torch.no_grad()(model)(torch.ones(scored, 32))\n"
+    attach = "    import gradwatch; gradwatch.attach(model, opt)\n"
+    script = write("baseline.py", SCRIPT.replace("    for step", f"{baseline}{attach}    for step"))
+    result = forked(*GRADWATCH, "profile", script, 64, 64)
+    assert "ran before it was watched" in result.stdout
+    assert "verdict: clean" in result.stderr and "no update" not in result.stderr
 
 
 def test_a_plan_that_does_not_fit_points_to_advice_with_no_number():
