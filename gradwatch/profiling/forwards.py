@@ -69,13 +69,13 @@ class Forwards:
             forward = self.all[bisect_right(starts, date) - 1]
             forward.is_reached |= date in forward.dates
 
-    def settle_at_update(self, has_seen_every_backward: bool) -> bool:
+    def settle_at_update(self, last_step: Sequence[Forward], has_seen_every_backward: bool) -> bool:
         """Corrects the first guess, now that the step has ended. Returns whether it was wrong."""
         first = next((index for index, forward in enumerate(self.all) if forward.is_reached), None)
         if first is None or first == self._evaluated:
             return False
         unused, rest = self.all[:first], self.all[first:]
-        if first > self._evaluated and not (has_seen_every_backward and _is_evaluation(unused, rest)):
+        if first > self._evaluated and not (has_seen_every_backward and _is_evaluation(unused, rest, last_step)):
             return False
         self._evaluated = first
         return True
@@ -85,19 +85,20 @@ class Forwards:
 
         They may be the start of a step that ran out of memory, unless there are more of them than a step has.
         """
-        if self._evaluated or len(self.all) <= len(last_step) or not _is_evaluation(self.all, last_step):
+        if self._evaluated or len(self.all) <= len(last_step) or not _is_evaluation(self.all, last_step, last_step):
             return False
         self._evaluated = len(self.all)
         return True
 
 
-def _is_evaluation(unused: Sequence[Forward], training: Sequence[Forward]) -> bool:
-    """Returns whether forwards that no backward reached are a stage apart, though they ran as those that train do.
-
-    A teacher's forward is part of the step, and so is one more forward of the batch, as for a detached target.
-    """
+def _is_evaluation(unused: Sequence[Forward], training: Sequence[Forward], last_step: Sequence[Forward]) -> bool:
+    """Returns whether forwards that no backward reached are a stage apart, though they ran as those that train do."""
     trained = {forward.module for forward in training if forward.is_reached}
+    # A teacher's forward is part of the step.
     if not all(forward.module in trained and forward.dates for forward in unused):
         return False
-    is_repeated = len({forward.module for forward in unused}) < len(unused)
-    return is_repeated or unused[0].batch.size not in {forward.batch.size for forward in training}
+    if unused[0].batch.size not in {forward.batch.size for forward in training}:
+        return True
+    # So are a skipped batch, a detached target and a recurrent layer's burn-in, whose lines run in every step.
+    is_new_line = bool(last_step) and unused[0].position not in {forward.position for forward in last_step}
+    return is_new_line and len({forward.module for forward in unused}) < len(unused)

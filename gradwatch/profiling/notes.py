@@ -91,6 +91,10 @@ def on_stages(
         yield f"the batches vary in shape, and the largest of these steps was {largest}; a larger one will need more"
 
 
+def on_unrecorded_step(step: int, reason: str) -> str:
+    return f"step {step:,} and what ran before it may need more memory: they were not recorded, as {reason}"
+
+
 def why_unrecorded(trace: Trace) -> str:
     if trace.refusal:
         return trace.refusal

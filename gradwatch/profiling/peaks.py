@@ -35,6 +35,8 @@ class Peaks:
         self.is_evaluation_cut = False
         self._wants_plan = wants_plan
         self._tries = 0
+        # A note on the first step whose recording was broken off.
+        self._unrecorded: tuple[str, ...] = ()
         self._stages: dict[str, StagePeak] = {}
         self._shapes: set[tuple[int, ...]] = set()
         # The highest training step by itself, and the replays of it that a plan needs, which take a while.
@@ -78,7 +80,10 @@ class Peaks:
             peaks = list(map(_recorded_peak, blocks.peaks(), peaks))
             if profile.step == 1:  # it begins with its forward
                 peaks[DATA] = peaks[DATA] or (blocks.levels[0], True)
-        self._count_step(was_interrupted=bool(trace.recorder and trace.recorder.interruption))
+        interruption = trace.recorder and trace.recorder.interruption
+        self._count_step(was_interrupted=bool(interruption))
+        if interruption and self._wants_plan and not self._unrecorded:
+            self._unrecorded = (notes.on_unrecorded_step(profile.step, interruption),)
         if not any(peaks):
             reason = f"the peak was not measured, as {notes.why_unrecorded(trace)}"
             if not self.steps_wanted:
@@ -168,11 +173,13 @@ class Peaks:
     def _with_stages(self, profile: Profile, by_stage: dict[str, StagePeak]) -> Profile:
         if "train" not in by_stage:
             return profile
-        # A script that asks for one step knows what it has left out.
-        has_evaluated = "evaluate" in by_stage or not self._wants_plan
+        # A script that asks for one step knows what it has left out. What was not recorded may have been an evaluation.
+        has_evaluated = "evaluate" in by_stage or not self._wants_plan or bool(self._unrecorded)
         missed_start = self.missed_first_forwards and self._wants_plan
         unseen = notes.on_stages(has_evaluated, missed_start, self.is_evaluation_cut, sorted(self._shapes))
-        return stage_advice.applied(replace(profile, notes=(*profile.notes, *unseen)), list(by_stage.values()))
+        return stage_advice.applied(
+            replace(profile, notes=(*profile.notes, *self._unrecorded, *unseen)), list(by_stage.values())
+        )
 
     def _count_step(self, was_interrupted: bool) -> None:
         self._tries = self._tries + 1 if was_interrupted else 0

@@ -344,7 +344,8 @@ class Profiler(Listener):
     def _finish(self, step: Step, trace: Trace) -> None:
         trace.settle()
         own_seconds = seconds_by_phase(step.times)[: len(PHASES)]
-        if trace.forwards.settle_at_update(has_seen_every_backward=trace.backwards == len(trace.graphs)):
+        has_seen_every_backward = trace.backwards == len(trace.graphs)
+        if trace.forwards.settle_at_update(self._last_forwards, has_seen_every_backward):
             trace.correct_stages()
         trace.follows_evaluation |= bool(trace.forwards.evaluation)
         self._last_forwards = training = trace.forwards.training

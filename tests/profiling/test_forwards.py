@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradwatch
-from gradwatch.profiling import calls
+from gradwatch.profiling import calls, trace
 from tests.kit import loss_of, mlp, step
 from tests.support import needs_saved_tensors
 
@@ -116,10 +116,48 @@ def another_part_runs_unused(model, update):
     update(model.body(torch.ones(TRAINING_ROWS, 6)).sum())
 
 
-@pytest.mark.parametrize("train_step", [detached_target, last_forward_has_the_first_backward, another_part_runs_unused])
+def burn_in(model, update):
+    for _ in range(4):
+        model(torch.ones(TRAINING_ROWS, 6))
+    update(loss_of(model, TRAINING_ROWS))
+
+
+def skipped_batches(model, update):
+    for _ in range(3):
+        loss = loss_of(model, TRAINING_ROWS)
+    update(loss)
+
+
+@pytest.mark.parametrize(
+    "train_step",
+    [detached_target, last_forward_has_the_first_backward, another_part_runs_unused, burn_in, skipped_batches],
+)
 def test_other_forwards_of_a_step_are_no_evaluation(train_step):
     profile = profile_of(lambda *both: [train_step(*both) for _ in range(3)])
     assert set(peaks(profile)) == {"train", "other"}
+
+
+def test_a_validation_with_the_trainings_batch_size_shows_in_its_line():
+    def work(model, update):
+        update(loss_of(model, TRAINING_ROWS))
+        sum(model(torch.ones(TRAINING_ROWS, 6)).sum() for _ in range(20))
+        for _ in range(2):
+            update(loss_of(model, TRAINING_ROWS))
+
+    profile = profile_of(work)
+    assert (profile.stages[0].stage, profile.advice[0].kind) == ("evaluate", "no_grad")
+
+
+def test_a_validation_that_is_too_long_to_record_is_not_said_to_be_absent(monkeypatch):
+    def work(model, update):
+        for validations in (0, 40, 0, 0):
+            for _ in range(validations):
+                loss_of(model, VALIDATION_ROWS)
+            update(loss_of(model))
+
+    monkeypatch.setattr(trace, "_MAX_STRETCHES", 40)
+    notes = " ".join(profile_of(work).notes)
+    assert "step 3 and what ran before it may need more memory" in notes and "no evaluation" not in notes
 
 
 @pytest.mark.parametrize(("forwards", "stage"), [(2, "train"), (5, "evaluate")])
