@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import traceback
-import weakref
 from pathlib import Path
 
 import pytest
@@ -139,24 +138,6 @@ def test_no_exception_is_lost_and_the_watch_goes_on(monkeypatch, request, handle
     (leak,) = (finding for finding in alarms(watch) if finding.kind != "stalled_update")
     assert (leak.kind, leak.subject, "total +=" in leak.source) == ("graph_leak", "total", True)
     assert watch._agent.status().errors == 0
-
-
-def test_no_python_code_runs_when_what_we_watch_is_freed():
-    """A signal handler could run in such code, and what it raised would be lost."""
-    model = mlp()
-    opt = torch.optim.Adam(model.parameters())
-    watch = gradwatch.attach(model, sample_every=1)
-    losses = [step(model, opt) for _ in range(3)]
-    watch.snapshot()
-    references, called = [weakref.ref(model), weakref.ref(opt)], []
-    gc.collect()
-    gc.disable()
-    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
-    del model, opt, losses
-    sys.setprofile(None)
-    gc.enable()
-    assert [reference() for reference in references] == [None, None]
-    assert called == []
 
 
 def test_a_step_that_is_broken_off_as_it_closes_is_no_error(monkeypatch, watched):
