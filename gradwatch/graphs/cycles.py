@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from types import CellType, FunctionType
 from typing import Literal
 
@@ -16,6 +17,7 @@ from gradwatch.read.source import Statement
 from gradwatch.read.tensors import Node, is_tensor, node_of, read_base, shape_of
 from gradwatch.records import Shape, Site
 
+# So many of the newest tensors are examined, and as many of the others.
 _MAX_TENSORS_EXAMINED = 64
 _MAX_NODES_PER_TENSOR = 1000
 # Each step leaves the same cycle behind. A single one is no leak.
@@ -55,10 +57,9 @@ def on_heap(key: str, files: Sequence[str], with_hooks: bool) -> Cycle | None:
     """
     if not alone() or not referrers.can_scan():
         return None
-    tensors = [tensor for tensor in gc.get_referrers(Tensor) if is_tensor(tensor) and node_of(tensor) is not None]
     old = []
     savers = []
-    for tensor in tensors[:: len(tensors) // _MAX_TENSORS_EXAMINED + 1]:
+    for tensor in _sample_of_tensors_with_graphs():
         walk = graph.walk([node_of(tensor)], _MAX_NODES_PER_TENSOR)
         if any(mark.retired for mark in walk.marks(key)):
             old.append(tensor)
@@ -67,6 +68,15 @@ def on_heap(key: str, files: Sequence[str], with_hooks: bool) -> Cycle | None:
     if len(savers) >= _FEWEST_ALIKE:
         return _saved_cycle(*savers[0], files)
     return in_context(map(node_of, old)) or (_hook_cycle(old) if with_hooks else None)
+
+
+def _sample_of_tensors_with_graphs() -> list[Tensor]:
+    """Returns the newest, and an even spread of the rest. Either many old ones or many new ones may be no leak."""
+    found = filter(is_tensor, gc.get_referrers(Tensor))
+    dated = [(node._sequence_nr(), tensor) for tensor in found if (node := node_of(tensor)) is not None]
+    tensors = [tensor for _, tensor in sorted(dated, key=itemgetter(0), reverse=True)]
+    newest, rest = tensors[:_MAX_TENSORS_EXAMINED], tensors[_MAX_TENSORS_EXAMINED:]
+    return newest + rest[:: len(rest) // _MAX_TENSORS_EXAMINED + 1]
 
 
 def _saver_of(tensor: Tensor, walk: graph.Walk) -> tuple[Node, object] | None:

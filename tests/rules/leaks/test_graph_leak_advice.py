@@ -80,9 +80,12 @@ def test_a_tensor_that_is_written_with_what_was_read_from_it(watched, faulty):
     assert not faulty or "boxes.clone()" in finding.fix
 
 
-def test_a_pack_hook_that_returns_its_tensor(watched, faulty):
+@pytest.mark.parametrize("others", [0, 3000])
+def test_a_pack_hook_that_returns_its_tensor(watched, faulty, others):
+    """Other tensors with graphs, such as views of a trainable table, must not crowd the leaked ones out of the scan."""
     needs_saved_tensors()
     model, opt, watch = watched
+    _rows = torch.ones(others, 1, requires_grad=True).unbind()
     for _ in range(40):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t if faulty else t.detach(), lambda t: t):
             output = model(torch.randn(8, 6))
