@@ -145,6 +145,13 @@ def clean_process():
     assert was_collecting, "the collector was left off"
 
 
+@pytest.fixture
+def earlier_objects_hidden():
+    """Keeps the optimizers that earlier tests have left alive from a scan of the heap."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=[True, False], ids=["faulty", "fixed"])
 def faulty(request):
     return request.param

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch.heap import referrers
 from gradwatch.heap.searcher import Searcher, search_budget
 from gradwatch.model import row_matching
 from gradwatch.model.models import Models
@@ -79,6 +80,11 @@ def note(given: object) -> Unwatched:
 def repair(only: Unwatched | None, kept: Mapping[str, Mapping[int, Any]] | None, copies: object) -> Repair:
     """Mends one watch's models. Without one, it mends those of every optimizer, attached or not."""
     optimizers = _live_optimizers()
+    if only is None and max(len(optimizers), len(_still_alive())) > 1:
+        # A finished trial may linger in a cycle, and a second model changes the names of the first one's parameters.
+        optimizers.clear()
+        gc.collect()
+        optimizers = _live_optimizers()
     if only is not None and only.is_alive():
         only.catch_up(optimizers)
         return resync([(only, only.looks)], kept, copies)
@@ -124,12 +130,8 @@ def _find_unattached(attached: Sequence[Unwatched], optimizers: Sequence[Optimiz
 
 
 def _live_optimizers() -> list[Optimizer]:
-    classes: list[type] = [Optimizer]
-    # The list grows as it is read, until it has every subclass.
-    for optimizer_class in classes:
-        classes += type.__subclasses__(optimizer_class)
-    # An instance refers to its class. The variables add those that gc.freeze() has hidden.
-    candidates = (*gc.get_referrers(*set(classes)), *_values_in_reach())
+    # The variables add those that gc.freeze() has hidden.
+    candidates = (*referrers.instances(Optimizer), *_values_in_reach())
     by_id = {id(candidate): candidate for candidate in candidates if issubclass(type(candidate), Optimizer)}
     # A wrapper has no hooks of its own.
     return [optimizer for optimizer in by_id.values() if "_optimizer_step_pre_hooks" in vars(optimizer)]

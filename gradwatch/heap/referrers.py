@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import FrameType, FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
 from gradwatch.read import frames, objects
 from gradwatch.read.tensors import is_tensor, storage_of
 from gradwatch.records import Site
+
+T = TypeVar("T")
 
 # A scan takes too long on a heap with more of Python's allocated blocks than this.
 _MAX_HEAP_BLOCKS = 4_000_000
@@ -34,6 +36,16 @@ class Keeper:
 
 def can_scan() -> bool:
     return sys.getallocatedblocks() < _MAX_HEAP_BLOCKS
+
+
+def instances(base: type[T]) -> list[T]:
+    """Returns the objects of a class and of its subclasses, except those that `gc.freeze()` has hidden."""
+    classes: list[type] = [base]
+    # The list grows as it is read, until it has every subclass.
+    for known in classes:
+        classes += type.__subclasses__(known)
+    # An instance refers to its class.
+    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), base)]
 
 
 def tensors(counted: Collection[int], device: str) -> tuple[int, list[Any]]:

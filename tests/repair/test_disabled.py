@@ -1,8 +1,10 @@
 """GRADWATCH_DISABLE turns off the watching, and resync() still mends."""
 
 import copy
+import functools
 import gc
 import threading
+import types
 import weakref
 
 import pytest
@@ -16,10 +18,8 @@ from tests.support import needs_output_shapes
 
 
 @pytest.fixture(autouse=True)
-def disabled(monkeypatch):
+def disabled(monkeypatch, earlier_objects_hidden):
     monkeypatch.setenv("GRADWATCH_DISABLE", "1")
-    # The optimizers of earlier tests would be found too.
-    gc.collect()
 
 
 def replace_head(model, _):
@@ -85,6 +85,24 @@ def test_an_optimizer_whose_model_has_gone_is_not_given_another():
     teacher = mlp()
     opt = torch.optim.Adam(copy.deepcopy(teacher).parameters())
     assert not gradwatch.resync() and opt
+
+
+@pytest.mark.parametrize("was_attached", [False, True])
+def test_a_finished_trial_that_waits_for_the_collector_is_left_out(request, was_attached):
+    def finished_trial():
+        model = mlp()
+        model.trainer = types.SimpleNamespace(model=model, opt=torch.optim.Adam(model.parameters()))
+        if was_attached:
+            gradwatch.attach(model)
+
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(10**9)
+    finished_trial()
+    model = mlp()
+    opt = torch.optim.Adam(model.parameters())
+    train(model, opt, 3)
+    slice_units(model, KEEP)
+    assert gradwatch.resync(kept={"body.bias": {0: KEEP}}).state_carried == ("body.bias",)
 
 
 def test_kept_carries_state_through_a_cut_that_nobody_heard():

@@ -326,7 +326,7 @@ def test_another_threads_optimizer_is_left_to_that_thread(watched, caplog):
         assert len(trainer.submit(watch.resync).result().state_carried) == 3
 
 
-def test_the_function_mends_with_no_watch():
+def test_the_function_mends_with_no_watch(earlier_objects_hidden):
     model = mlp()
     opt = torch.optim.Adam(model.parameters())
     train(model, opt, 3)
