@@ -333,12 +333,12 @@ class Census:
 
 def live_tensors() -> list[Tensor]:
     """Returns all tensors that the collector knows of, but for the few values that gradwatch has copied."""
-    found = live_instances([Tensor, HostCopy])
+    found = _live_instances([Tensor, HostCopy])
     own = {id(value) for copy in found if type(copy) is HostCopy for value in vars(copy).values()}
     return [tensor for tensor in found if type(tensor) is not HostCopy and id(tensor) not in own]
 
 
-def live_instances(classes: list[type]) -> list[Any]:
+def _live_instances(classes: list[type]) -> list[Any]:
     """Returns the instances of these classes and of their subclasses.
 
     No Python runs from the listing of all objects to its end, so no other thread can. That list has tuples that other

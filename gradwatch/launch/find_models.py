@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch.heap.census import live_instances
+from gradwatch.heap import referrers
 from gradwatch.model.parents import Parents
 from gradwatch.read import graph
 from gradwatch.read.gradients import gradient_of
@@ -118,7 +118,7 @@ class ModelFinder:
             return False
         self._scans_left -= 1
         # One whose constructor has failed has no groups.
-        optimizers = (found for found in live_instances([Optimizer]) if "param_groups" in vars(found))
+        optimizers = (found for found in referrers.instances(Optimizer) if "param_groups" in vars(found))
         return any(not trainable.isdisjoint(map(id, tensors_in(optimizer))) for optimizer in optimizers)
 
     def _sightings_of(self, thing: object) -> _Sightings:

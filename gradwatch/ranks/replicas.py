@@ -3,7 +3,6 @@
 All ranks must take theirs at the same moments. So these follow from counts alone, and never from a time budget.
 """
 
-import gc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from gradwatch.events.details import Backward, Update
 from gradwatch.events.listener import Listener, Registry
 from gradwatch.events.step import Step
+from gradwatch.heap import referrers
 from gradwatch.model.models import Models
 from gradwatch.model.optimizers import Optimizers
 from gradwatch.ranks import groups
@@ -250,7 +250,7 @@ class Replicas(Listener):
                 replica.refresh()
         if not (self.all or self._has_searched or self._models.sharded) and step.number >= _STEP_OF_SEARCH:
             self._has_searched = True
-            for wrapper in _live_wrappers():
+            for wrapper in referrers.instances(DistributedDataParallel):
                 if any(id(module) in self._models.view_of for _, module in named_modules(wrapper)):
                     self._note_wrapper(wrapper)
 
@@ -302,9 +302,3 @@ def _unwrapped_tensors(replicas: Sequence[Replica], optimizers: Sequence[Optimiz
     wrapped = set().union(*(replica.wrapped_ids for replica in replicas))
     held = [{id(tensor) for tensor in tensors_in(optimizer) if tensor.requires_grad} for optimizer in optimizers]
     return sum(len(ids - wrapped) for ids in held if ids & wrapped)
-
-
-def _live_wrappers() -> list[nn.Module]:
-    # An instance refers to its class.
-    classes = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
-    return [instance for instance in gc.get_referrers(*classes) if issubclass(type(instance), DistributedDataParallel)]
