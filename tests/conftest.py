@@ -11,6 +11,7 @@ import torch
 import gradwatch
 from gradwatch.core import ended_watches
 from gradwatch.core.agent import agents
+from gradwatch.events import sampling
 from gradwatch.heap import referrers
 from gradwatch.heap.search import Search
 from gradwatch.memory import nvml
@@ -143,6 +144,12 @@ def clean_process():
     was_collecting = gc.isenabled()
     gc.enable()
     assert was_collecting, "the collector was left off"
+
+
+@pytest.fixture
+def dense_sampling(monkeypatch):
+    """Samples the steps that a small model gets, for a test that counts on them. A slow machine would get fewer."""
+    monkeypatch.setattr(sampling, "_SECONDS_PER_DOUBLING", 60)
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ def test_a_dropped_watch_runs_on_and_a_dropped_model_dies():
     assert other
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_a_container_made_only_for_attach():
     first, second = nn.Linear(6, 6), nn.Linear(6, 2)
     opt = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1)

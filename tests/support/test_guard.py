@@ -62,6 +62,7 @@ def test_an_error_on_the_monitors_thread_is_counted_and_in_the_end_makes_the_run
     assert (watch._agent.status().errors, watch.verdict) == (8, "partial")
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_a_part_that_keeps_failing_goes_off_and_the_rest_runs(monkeypatch):
     monkeypatch.delenv("GRADWATCH_RAISE_INTERNAL")
     monkeypatch.setattr(HookLeak, "step_closed", broken)

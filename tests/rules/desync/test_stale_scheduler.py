@@ -44,6 +44,7 @@ def tree(depth):
 
 
 @pytest.mark.parametrize(("depth", "steps"), [(0, 20), (17, 40)])
+@pytest.mark.usefixtures("dense_sampling")
 def test_it_was_rebuilt_before_its_first_step(request, faulty, depth, steps):
     """The larger heap cannot be searched to its end."""
     if not depth:

@@ -18,6 +18,7 @@ def test_a_new_head_with_an_optimizer_of_its_own_that_steps_seldom(watched):
     assert not alarms(watch)
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_an_optimizer_that_is_never_stepped(faulty):
     model = mlp()
     body_opt, head_opt = (torch.optim.SGD(part.parameters(), lr=0.01) for part in (model.body, model.head))
@@ -42,6 +43,7 @@ def test_an_adapter_added_after_the_optimizer(watched, faulty):
     expect(watch, faulty, "untracked_parameter", "adapter.weight", "model.adapter =")
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_a_backbone_left_out_resolves_once_frozen():
     model = mlp()
     opt = torch.optim.SGD(model.head.parameters(), lr=0.1)
@@ -120,6 +122,7 @@ def test_slices_under_an_optimizer_that_is_not_torchs(faulty):
     expect(watch, faulty, "untracked_parameter", "body.weight", "model.body.weight =")
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_a_finding_is_withdrawn_when_the_optimizer_gets_its_turn():
     model = mlp()
     body_opt, head_opt = (torch.optim.SGD(part.parameters(), lr=0.01) for part in (model.body, model.head))
@@ -131,6 +134,7 @@ def test_a_finding_is_withdrawn_when_the_optimizer_gets_its_turn():
     assert "waiting for its turn" in str(watch.findings[0])
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_optimizers_in_a_list_may_wait_until_the_end(faulty):
     model = mlp()
     opts = [torch.optim.SGD(part.parameters(), lr=0.01) for part in (model.body, model.head)]

@@ -152,6 +152,7 @@ def test_a_run_that_stops_before_the_backward(watched, faulty):
     assert loss.requires_grad
 
 
+@pytest.mark.usefixtures("dense_sampling")
 def test_only_a_range_test_is_withdrawn_when_the_weights_are_restored(faulty):
     model = nn.Sequential(nn.Linear(6, 12), nn.Linear(12, 2))
     saved = copy.deepcopy(model.state_dict())

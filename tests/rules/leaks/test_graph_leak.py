@@ -284,6 +284,7 @@ def test_notebook_output_history(watched):
 
 
 @pytest.mark.parametrize("start", [0, 300])
+@pytest.mark.usefixtures("dense_sampling")
 def test_buffer_fed_from_the_middle_of_the_model(faulty, start):
     class Centre(nn.Module):
         def __init__(self):
