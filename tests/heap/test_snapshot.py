@@ -41,6 +41,12 @@ def patience(monkeypatch):
     monkeypatch.setattr(accounts, "_FURTHER_SECONDS", 10)
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_garbage():
+    """It would count in one snapshot, and be gone from the next."""
+    gc.collect()
+
+
 def block(mebibytes=1):
     return torch.empty(mebibytes * MIB, dtype=torch.uint8)
 
