@@ -2,13 +2,14 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import gradwatch
-from gradwatch.core.agent import agents
+from gradwatch.core.agent import Agent, agents
 from tests.kit import alarms, mlp, replace_units, step, train
 
 
@@ -71,6 +72,23 @@ def test_a_container_made_only_for_attach():
     watch = gradwatch.attach(nn.ModuleDict({"first": first, "second": second}), opt)
     train(lambda x: second(first(x)), opt, 5)
     assert (watch.latest.step, watch.latest.parameters, watch.findings) == (5, 56, [])
+
+
+def test_a_watch_that_is_still_starting_survives_another_threads_attach(monkeypatch):
+    add_models, other = Agent.add_models, mlp()
+
+    def add_after_another_attach(agent, *models):
+        monkeypatch.setattr(Agent, "add_models", add_models)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(gradwatch.attach, other).result()
+        add_models(agent, *models)
+
+    monkeypatch.setattr(Agent, "add_models", add_after_another_attach)
+    model = mlp()
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    watch = gradwatch.attach(model, opt)
+    train(model, opt, 3)
+    assert watch.latest.step == 3
 
 
 def test_on_finding_may_repair():

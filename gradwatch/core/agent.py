@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ class Agent:
         self.outlives_models = False
         # Another watch has taken over the models, which had run here but had taken no step.
         self.saw_only_a_baseline = False
+        # The thread that is starting this watch, until it has added the first model.
+        self._starting_thread: int | None = get_ident()
         # Called in the training loop after a finding has changed, a step's peaks have been measured, or the count of
         # steps has doubled.
         self.on_news: Callable[[Agent], None] | None = None
@@ -121,6 +124,8 @@ class Agent:
     def add_models(self, *models: nn.Module) -> None:
         with self._gate.exclusive(), _without_overrides():
             self.run.add_models(list(map(unwrap_compiled, models)))
+            if models:
+                self._starting_thread = None
 
     def give_up_predecessor(self, model: nn.Module) -> None:
         with self._gate.exclusive():
@@ -129,6 +134,7 @@ class Agent:
     def add_tensors(self, tensors: Mapping[str, Tensor] | list[Tensor], declared: bool) -> None:
         with self._gate.exclusive(), _without_overrides():
             self.run.add_tensors(tensors, declared)
+            self._starting_thread = None
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         with self._gate.exclusive() as step, _without_overrides():
@@ -157,7 +163,7 @@ class Agent:
 
     def close_if_empty(self) -> None:
         """It may be called from a forward or a step, so it waits for nothing."""
-        if not self._has_models():
+        if self._starting_thread in (None, get_ident()) and not self._has_models():
             self.close(wait=False)
 
     def _has_models(self) -> bool:
